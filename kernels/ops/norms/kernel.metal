@@ -60,11 +60,13 @@ float standardized(Element e) {
 
 float4 layer_norm_backward_summarize(Element e) {
   float weight = e.inputs[1], grad = e.inputs[2];
-  return float4(grad * weight, grad * weight * standardized(e), 0.0f, 0.0f);
+  float h = grad * weight + 0.0f;
+  return float4(h, h * standardized(e), 0.0f, 0.0f);
 }
 
 float3 layer_norm_backward_finish(Element e, Statistics stats) {
   float weight = e.inputs[1], grad = e.inputs[2], rstd = e.inputs[3], unit = standardized(e);
   float shift = stats.value[0] / float(e.length), stretch = stats.value[1] / float(e.length);
-  return float3(rstd * (grad * weight - shift - unit * stretch), grad * unit, grad);
+  float h = grad * weight + 0.0f;  // Rounded as the sum rounded it, so that it cancels `shift`.
+  return float3(rstd * (h - shift - unit * stretch), grad * unit, grad);
 }
