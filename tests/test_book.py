@@ -2,7 +2,7 @@
 
 import json
 import re
-from html import unescape
+from html import escape, unescape
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -10,9 +10,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import kernels
 from kernels import book
 from kernels.book import curves, page, sources
 from kernels.book.interactive import pack
+from kernels.engine import choice
 
 HOSTILE = "</script><img src=x onerror=\"alert('x')\">"
 QUICK = {"dtypes": [torch.float32], "derivatives": 0}
@@ -202,3 +204,14 @@ def test_grading_never_raises_but_a_wrong_solution_does(shown):
     assert "a typing slip" in shown[1]["text/html"]
     with pytest.raises(AssertionError, match="the solution to 'ramp' fails"):
         exercise.solution(torch.abs)
+
+
+def test_a_verdict_names_an_executor_only_if_the_exercise_names_a_backend(shown):
+    backend = kernels.available_backends()[0]
+    with kernels.backend(backend):
+        executor = escape(choice.executor())
+    for test in (_refuse, bool):
+        book.Exercise("sum", test=test).grade("1")
+        assert executor not in shown[-1]["text/html"]
+        book.Exercise("sum", test=test, backend=backend).grade("1")
+        assert executor in shown[-1]["text/html"]

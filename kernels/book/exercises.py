@@ -56,8 +56,10 @@ class Exercise:
             self._test(answer)
         except AssertionError as error:
             problem = str(error) or "an assertion failed"
-            return problem, box(f"{heading('failed')}<pre>{escape(problem)}</pre>", "fail")
-        return "", box(heading("passed"), "pass")
+            title = heading("failed") if self._backend else ""
+            return problem, box(f"{title}<pre>{escape(problem)}</pre>", "fail")
+        # A test that names no backend may be pure Python, so its verdict names no executor.
+        return "", box(heading("passed"), "pass") if self._backend else ""
 
     def _grade(self, answer: Any) -> tuple[str, str]:
         names = usable(self._backend)
