@@ -23,7 +23,7 @@ WITHOUT_TRITON = ROOT / "tests/without_triton"
 
 def environment(*first_on_path):
     path = os.pathsep.join([*map(str, first_on_path), os.environ["PYTHONPATH"]])
-    return {**os.environ, "PYTHONPATH": path}
+    return {**os.environ, "PYTHONPATH": path, "PYTEST_ADDOPTS": ""}
 
 
 def nbval(notebook, *first_on_path):
