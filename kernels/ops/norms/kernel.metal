@@ -25,8 +25,8 @@ float4 rms_norm_backward_summarize(Element e) {
 float3 rms_norm_backward_finish(Element e, Statistics stats) {
   float x = e.inputs[0], weight = e.inputs[1], grad = e.inputs[2], rstd = e.inputs[3];
   float unit = x * rstd;
-  float stretch = stats.value[0] / float(e.length);
-  return float3(rstd * (grad * weight - unit * stretch), grad * unit, grad);
+  float scale = stats.value[0] / float(e.length);
+  return float3(rstd * (grad * weight - unit * scale), grad * unit, grad);
 }
 
 // (count, mean, rest, squares). The true mean is mean + rest, finer than one float.
@@ -66,7 +66,7 @@ float4 layer_norm_backward_summarize(Element e) {
 
 float3 layer_norm_backward_finish(Element e, Statistics stats) {
   float weight = e.inputs[1], grad = e.inputs[2], rstd = e.inputs[3], unit = standardized(e);
-  float shift = stats.value[0] / float(e.length), stretch = stats.value[1] / float(e.length);
+  float shift = stats.value[0] / float(e.length), scale = stats.value[1] / float(e.length);
   float h = grad * weight + 0.0f;  // Rounded as the sum rounded it, so that it cancels `shift`.
-  return float3(rstd * (h - shift - unit * stretch), grad * unit, grad);
+  return float3(rstd * (h - shift - unit * scale), grad * unit, grad);
 }

@@ -90,7 +90,7 @@ def layer_norm_backward_summarize(inputs, block):
 def layer_norm_backward_finish(inputs, block, stats):
     x, weight, grad, rstd, mean, rest = inputs
     unit = (x - mean - rest) * rstd
-    shift, stretch = stats[0] / block.length, stats[1] / block.length
+    shift, scale = stats[0] / block.length, stats[1] / block.length
     # Adding 0 rounds h as the sum did. Fused into the subtraction, it would not cancel `shift`.
     h = grad * weight + 0.0
-    return rstd * (h - shift - unit * stretch), grad * unit, grad
+    return rstd * (h - shift - unit * scale), grad * unit, grad
