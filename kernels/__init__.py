@@ -3,8 +3,6 @@
 from .backends.metal import compile_metal
 from .bench import benchmark
 from .checking import check
-from .engine.choice import available_backends, backend, device
-from .engine.define import define
 from .ops import (
     celu,
     clamp,
@@ -37,6 +35,8 @@ from .ops import (
     swiglu,
 )
 from .patching import patched
+from .runtime.choice import available_backends, backend, device
+from .runtime.define import define
 
 __all__ = [
     "available_backends",

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from . import ops
-from .engine.choice import choosing, chosen
+from .runtime.choice import choosing, chosen
 
 Twin = tuple[str, Callable[..., torch.Tensor]]
 

@@ -2,7 +2,7 @@
 
 import torch
 
-import kernels
+import op_by_op as kernels
 
 
 def tensor(*shape, dtype=torch.bfloat16):

@@ -7,9 +7,9 @@ from unittest import mock
 import torch
 from op_table import CASES
 
-import kernels
-from kernels.backends.metal import library
-from kernels.engine.op import PLANS
+import op_by_op as kernels
+from op_by_op.backends.metal import library
+from op_by_op.runtime.op import PLANS
 
 
 def every_source():

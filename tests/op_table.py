@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
-import kernels
-from kernels import ops
+import op_by_op as kernels
+from op_by_op import ops
 
 BACKENDS = kernels.available_backends()
 

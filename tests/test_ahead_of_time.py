@@ -11,11 +11,11 @@ import pytest
 import torch
 from op_table import CASES
 
-import kernels
-from kernels.engine.op import PLANS
+import op_by_op as kernels
+from op_by_op.runtime.op import PLANS
 
 pytest.importorskip("triton")
-from kernels.backends.triton.ahead import compile_launches
+from op_by_op.backends.triton.ahead import compile_launches
 
 PACKAGE = Path(kernels.__file__).parent
 
@@ -88,7 +88,7 @@ def test_awkward_lengths_keep_their_128_bit_stores(op, shape):
 @pytest.mark.parametrize("length", [8192, 2**17])
 def test_rows_fit_the_shared_memory_of_a_smaller_gpu(length, monkeypatch):
     limit = 99 * 2**10  # That of an RTX 4090.
-    monkeypatch.setattr("kernels.backends.triton.launcher._gpu", lambda: (2, limit))
+    monkeypatch.setattr("op_by_op.backends.triton.launcher._gpu", lambda: (2, limit))
     x, weight = empty(8, length, dtype=torch.float32), empty(length, dtype=torch.float32)
     built = compiled(lambda x, w: kernels.softmax(kernels.rms_norm(x, w.shape, w), 1), x, weight)
     assert 0 < max(kernel.metadata.shared for kernel in built) <= limit
@@ -117,9 +117,9 @@ def test_an_edited_stage_is_not_served_from_tritons_cache(tmp_path):
     shutil.copytree(PACKAGE, tmp_path / "kernels")
     script = """
 import torch, kernels
-from kernels.backends.triton.ahead import compile_launches
+from op_by_op.backends.triton.ahead import compile_launches
 x = torch.empty(4, 64, device=kernels.device())
-print(compile_launches(lambda: kernels.log_softmax(x, 1), kernels.engine.op.PLANS)[0].hash)
+print(compile_launches(lambda: kernels.log_softmax(x, 1), kernels.runtime.op.PLANS)[0].hash)
 """
     stage, hashes = tmp_path / "kernels/ops/softmax/kernel.py", set()
     for old in ("", " - tl.log(total)"):

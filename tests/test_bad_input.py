@@ -6,7 +6,7 @@ import pytest
 import torch
 from op_table import TWINS, backend, labels, randn  # noqa: F401
 
-import kernels
+import op_by_op as kernels
 
 pytestmark = pytest.mark.usefixtures("backend")
 

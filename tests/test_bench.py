@@ -11,12 +11,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import kernels
-from kernels.bench import benchmark, command, results, runner, timing, verify
-from kernels.bench.cases import Draw, all_cases
-from kernels.bench.job import Job, tensors
-from kernels.bench.measure import compiled
-from kernels.bench.models import Llama
+import op_by_op as kernels
+from op_by_op.bench import benchmark, command, results, runner, timing, verify
+from op_by_op.bench.cases import Draw, all_cases
+from op_by_op.bench.job import Job, tensors
+from op_by_op.bench.measure import compiled
+from op_by_op.bench.models import Llama
 
 CASES = {case.key: case for case in all_cases()}
 GPU = kernels.device().type != "cpu"

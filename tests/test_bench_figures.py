@@ -6,11 +6,11 @@ from importlib import import_module
 import pytest
 from test_bench import FixedTimer
 
-import kernels
-from kernels import book
-from kernels.bench import results, runner, timing
-from kernels.bench.cases import all_cases
-from kernels.bench.results import Results, Row, Timing
+import op_by_op as kernels
+from op_by_op import book
+from op_by_op.bench import results, runner, timing
+from op_by_op.bench.cases import all_cases
+from op_by_op.bench.results import Results, Row, Timing
 
 SHIPPED = results.RECORDED
 
@@ -18,7 +18,7 @@ SHIPPED = results.RECORDED
 @pytest.fixture
 def shown(monkeypatch, tmp_path):
     outputs = []
-    monkeypatch.setattr("kernels.book.page.display", lambda data, raw: outputs.append(data))
+    monkeypatch.setattr("op_by_op.book.page.display", lambda data, raw: outputs.append(data))
     monkeypatch.setattr(results, "RECORDED", tmp_path / "made_up.json")
     monkeypatch.setattr(timing, "timer_for", lambda device: None)
     return outputs
@@ -44,7 +44,7 @@ def test_stored_text_is_the_same_whatever_is_recorded_or_measured(shown, monkeyp
     record()
     book.speed("relu")
     monkeypatch.setattr(timing, "timer_for", lambda device: FixedTimer(kernels.device()))
-    module = import_module("kernels.book.speed")
+    module = import_module("op_by_op.book.speed")
     monkeypatch.setattr(module, "Runner", partial(runner.Runner, limit=8))
     book.speed("relu")
     assert len({output["text/plain"] for output in shown}) == 1

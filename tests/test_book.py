@@ -10,11 +10,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import kernels
-from kernels import book
-from kernels.book import curves, page, sources
-from kernels.book.interactive import pack
-from kernels.engine import choice
+import op_by_op as kernels
+from op_by_op import book
+from op_by_op.book import curves, page, sources
+from op_by_op.book.interactive import pack
+from op_by_op.runtime import choice
 
 HOSTILE = "</script><img src=x onerror=\"alert('x')\">"
 QUICK = {"dtypes": [torch.float32], "derivatives": 0}

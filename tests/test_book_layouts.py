@@ -6,10 +6,10 @@ from string import ascii_lowercase
 import pytest
 import torch
 
-import kernels
-from kernels import book
-from kernels.book import layouts
-from kernels.engine import layout
+import op_by_op as kernels
+from op_by_op import book
+from op_by_op.book import layouts
+from op_by_op.runtime import layout
 
 TRAVERSALS = {  # into a contiguous tensor, and into a result of the op's choosing
     "contiguous": ["dense", "dense"],

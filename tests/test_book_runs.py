@@ -12,9 +12,9 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 from nbformat.v4 import new_code_cell, new_notebook, new_output
 
-import kernels
-from kernels import book
-from kernels.book import refresh
+import op_by_op as kernels
+from op_by_op import book
+from op_by_op.book import refresh
 
 ROOT = Path(__file__).parents[1]
 RELU = ROOT / "chapters/relu.ipynb"
@@ -57,7 +57,7 @@ def test_a_failed_assertion_and_a_stale_output_each_fail(tmp_path):
 def test_a_cell_is_left_out_only_where_its_backend_is_absent(tmp_path):
     notebook = write(
         tmp_path,
-        ("from kernels import book\nbook.setup()", ""),
+        ("from op_by_op import book\nbook.setup()", ""),
         ('book.needs("triton")\nimport triton\nprint(triton.cdiv(5, 2))', "3\n"),
         ('book.needs("metal")\nprint("stale")', "fresh\n"),
         ('assert 0\nbook.needs("triton")', ""),

@@ -11,7 +11,7 @@ from math import inf, nan
 import pytest
 import torch
 
-import kernels
+import op_by_op as kernels
 
 f16, bf16 = torch.float16, torch.bfloat16
 # From 2.14 PyTorch gives no gradient on a scalar bound, and we follow the installed release.

@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import kernels
-from kernels.checking import check, suite
-from kernels.engine.choice import executor
+import op_by_op as kernels
+from op_by_op.checking import check, suite
+from op_by_op.runtime.choice import executor
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 

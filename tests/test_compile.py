@@ -21,8 +21,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 from torch.func import grad, jvp, vmap
 
-import kernels
-from kernels.engine.op import PLANS
+import op_by_op as kernels
+from op_by_op.runtime.op import PLANS
 
 # Listed during collection, before any test defines an op of its own.
 REGISTERED = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("op_by_op::")}

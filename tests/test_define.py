@@ -6,7 +6,7 @@ import pytest
 import torch
 from op_table import BACKENDS, backend, close, exact, randn, value_and_gradients  # noqa: F401
 
-import kernels
+import op_by_op as kernels
 
 METAL = """
 float blend(float x, float y, float share) { return share * x * x + x * y; }

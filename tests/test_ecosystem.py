@@ -21,9 +21,9 @@ from op_table import (  # noqa: F401
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
-import kernels
-from kernels.engine.choice import chosen, executor
-from kernels.engine.op import PLANS
+import op_by_op as kernels
+from op_by_op.runtime.choice import chosen, executor
+from op_by_op.runtime.op import PLANS
 
 pytestmark = pytest.mark.usefixtures("backend")
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from op_table import BACKENDS, TWINS, cases, close, every_case, exact, randn, value_and_gradients
 
-import kernels
+import op_by_op as kernels
 
 pytestmark = pytest.mark.skipif(
     "triton" not in BACKENDS or kernels.device().type != "cuda", reason="needs Triton on a CUDA GPU"
@@ -144,7 +144,7 @@ def test_a_cpu_tensor_raises_unless_metal_is_chosen():
     ids=["dense", "clamp_mask", "strided", "total", "rows"],
 )
 def test_new_shapes_and_scalars_reuse_compiled_kernels(call):
-    from kernels.backends.triton.device.entry import entry
+    from op_by_op.backends.triton.device.entry import entry
 
     def compiled_after(numbers):
         for n in numbers:

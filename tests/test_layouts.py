@@ -9,9 +9,9 @@ import pytest
 import torch
 from op_table import TWINS, backend, close, exact, randn  # noqa: F401
 
-import kernels
-from kernels.backends.metal import host
-from kernels.engine.choice import BACKENDS
+import op_by_op as kernels
+from op_by_op.backends.metal import host
+from op_by_op.runtime.choice import BACKENDS
 
 pytestmark = [
     pytest.mark.usefixtures("backend"),

@@ -12,8 +12,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from kernels.backends.metal.host import build, compile_shader, compiler, reversed_threads
-from kernels.backends.metal.host.library import Library
+from op_by_op.backends.metal.host import build, compile_shader, compiler, reversed_threads
+from op_by_op.backends.metal.host.library import Library
 
 HEADER = "#include <metal_stdlib>\nusing namespace metal;\n#define AT [[thread_position_in_grid]]\n"
 FILL = "kernel void fill(device float* out, uint i [[thread_position_in_grid]]) { out[i] = 7; }"

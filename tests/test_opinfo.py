@@ -23,7 +23,7 @@ import torch.nn.functional as F
 from op_table import pytorch_clamp
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-import kernels
+import op_by_op as kernels
 
 # Nothing is skipped: where an exclusion applies, the test asserts what happens in its place.
 EXCLUSIONS = {

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils import checkpoint as checkpointing
 from torch.utils.checkpoint import checkpoint
 
-import kernels
+import op_by_op as kernels
 
 SPELLINGS = {
     "relu": [

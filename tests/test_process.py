@@ -59,7 +59,7 @@ events = []
 sys.addaudithook(lambda event, args: event == "subprocess.Popen" and events.append(args))
 import kernels
 from kernels.backends.metal.library import compiled
-from kernels.engine.op import PLANS
+from kernels.runtime.op import PLANS
 assert not {"matplotlib", "IPython", "kernels.book"} & set(sys.modules)
 assert not events, events
 assert not (PLANS or compiled.cache_info().currsize or torch.cuda.is_initialized())

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from kernels.book import headline
+from op_by_op.book import headline
 
 ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text(encoding="utf-8")

@@ -2,8 +2,8 @@
 
 import pytest
 
-import kernels
-from kernels.checking import suite
+import op_by_op as kernels
+from op_by_op.checking import suite
 
 
 @pytest.mark.parametrize("entry", suite.entries(), ids=lambda entry: entry.name)

@@ -18,7 +18,7 @@ from op_table import (  # noqa: F401
 from torch.autograd import forward_ad, functional
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 
-import kernels
+import op_by_op as kernels
 
 pytestmark = pytest.mark.usefixtures("backend")
 

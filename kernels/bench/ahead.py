@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..engine.choice import backend, current
+from ..runtime.choice import backend, current
 from .cases import all_cases
 from .results import Key
 from .runner import Runner

@@ -5,7 +5,7 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
-from ..engine.choice import device, executor
+from ..runtime.choice import device, executor
 from . import ahead, timing
 from .cases import Case, all_cases
 from .progress import Progress

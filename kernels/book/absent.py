@@ -4,7 +4,7 @@ import ast
 
 from IPython import get_ipython
 
-from ..engine.choice import available_backends
+from ..runtime.choice import available_backends
 from .page import box, emit
 
 # The test suite recognises a cell that was left out by these words.

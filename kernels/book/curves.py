@@ -10,7 +10,7 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..engine.choice import device
+from ..runtime.choice import device
 from .figures import show
 from .interactive import Select, choices, interactive
 from .style import COLOURS, INK, PAPER

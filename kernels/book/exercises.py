@@ -5,7 +5,7 @@ from html import escape
 from typing import Any
 
 from ..checking.checker import check
-from ..engine import choice
+from ..runtime import choice
 from .absent import REASONS
 from .page import box, emit, inline
 from .verdicts import Op, absences, heading, only_raises, report_box, usable

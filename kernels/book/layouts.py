@@ -8,7 +8,7 @@ from string import ascii_lowercase
 
 import torch
 
-from ..engine import layout
+from ..runtime import layout
 from .interactive import Select, interactive
 from .page import asset, inline
 

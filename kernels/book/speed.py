@@ -11,7 +11,7 @@ from ..bench import results, timing
 from ..bench.cases import Case, all_cases
 from ..bench.results import Key, Results, Row
 from ..bench.runner import IMPLEMENTATIONS, Runner
-from ..engine.choice import device
+from ..runtime.choice import device
 from .figures import to_svg
 from .interactive import Select, interactive
 from .page import box, emit, inline

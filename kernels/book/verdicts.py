@@ -5,7 +5,7 @@ from typing import Any
 
 from ..checking.checker import check
 from ..checking.report import Report
-from ..engine import choice
+from ..runtime import choice
 from .absent import REASONS
 from .page import box, emit, inline
 

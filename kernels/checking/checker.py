@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from ..engine.choice import device, executor, supported_dtypes
+from ..runtime.choice import device, executor, supported_dtypes
 from .cases import Case, Cases
 from .compare import CONVENTIONS, Rules
 from .report import Report, Tally

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..engine.choice import available_backends, backend, device, executor, supported_dtypes
+from ..runtime.choice import available_backends, backend, device, executor, supported_dtypes
 from .checker import check
 from .report import Report
 from .values import draw

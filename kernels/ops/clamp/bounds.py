@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...engine.arguments import number, rounded
+from ...runtime.arguments import number, rounded
 from .conventions import SATURATES_INTEGERS, SHARES_TIES
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from ...backends.plans import Launch, Layout, Operand, Scalars, Tensors
-from ...engine import launches, layout
-from ...engine.op import Op, Options, Saved, Spec
-from ...engine.sources import Sources
+from ...runtime import launches, layout
+from ...runtime.op import Op, Options, Saved, Spec
+from ...runtime.sources import Sources
 from ..copy.op import bind_copy
 
 _sources = Sources(__package__, "mask_kernel")

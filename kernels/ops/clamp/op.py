@@ -5,12 +5,12 @@ import math
 import torch
 
 from ...backends.plans import INTEGERS
-from ...engine import library
-from ...engine.arguments import FLOATS, common_dtype, dtype_of
-from ...engine.calls import invoke
-from ...engine.elementwise import Elementwise, SteppedBackward
-from ...engine.public import public
-from ...engine.sources import Sources
+from ...runtime import library
+from ...runtime.arguments import FLOATS, common_dtype, dtype_of
+from ...runtime.calls import invoke
+from ...runtime.elementwise import Elementwise, SteppedBackward
+from ...runtime.public import public
+from ...runtime.sources import Sources
 from . import mask
 from .bounds import scalar_bounds
 from .conventions import IGNORES_LONE_NAN, SHARES_TIES

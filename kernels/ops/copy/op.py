@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from ...backends.plans import Launch, Tensors
-from ...engine import launches, layout, library
-from ...engine.arguments import dtype_of
-from ...engine.calls import invoke
-from ...engine.op import Call, Op, Options, Saved, Spec
-from ...engine.public import public
-from ...engine.sources import Sources
+from ...runtime import launches, layout, library
+from ...runtime.arguments import dtype_of
+from ...runtime.calls import invoke
+from ...runtime.op import Call, Op, Options, Saved, Spec
+from ...runtime.public import public
+from ...runtime.sources import Sources
 
 _COPY = Sources(__package__).function("copy")
 _BITS = {torch.float16: torch.int16, torch.bfloat16: torch.int16, torch.float32: torch.int32}

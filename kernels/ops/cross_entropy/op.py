@@ -5,9 +5,9 @@ import warnings
 
 import torch
 
-from ...engine.arguments import FLOATS, autocasts_to_float32, dtype_of, number
-from ...engine.calls import invoke
-from ...engine.public import public
+from ...runtime.arguments import FLOATS, autocasts_to_float32, dtype_of, number
+from ...runtime.calls import invoke
+from ...runtime.public import public
 from .passes import FORWARD
 
 _NAME = "cross_entropy"

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from ...backends.plans import Launch, Operand, Scalars, Tensors, widened
-from ...engine import launches, layout
-from ...engine.op import Op, Options, Saved, Spec, contiguous_spec
-from ...engine.sources import Sources
+from ...runtime import launches, layout
+from ...runtime.op import Op, Options, Saved, Spec, contiguous_spec
+from ...runtime.sources import Sources
 from ..softmax.op import sources as softmax_sources
 
 _sources = Sources(__package__)

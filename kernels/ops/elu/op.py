@@ -3,9 +3,9 @@
 import torch
 
 from ...backends.plans import widened
-from ...engine.arguments import FLOATS, dtype_of, number, rounded
-from ...engine.public import public
-from ...engine.sources import Sources
+from ...runtime.arguments import FLOATS, dtype_of, number, rounded
+from ...runtime.public import public
+from ...runtime.sources import Sources
 
 define = Sources(__package__).define
 

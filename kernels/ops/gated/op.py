@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from ...engine.public import public
-from ...engine.sources import Sources
+from ...runtime.public import public
+from ...runtime.sources import Sources
 
 define = Sources(__package__).define
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 
 from ...backends.plans import Launch, Scalars, Tensors
-from ...engine import launches, layout
-from ...engine.arguments import FLOATS, dtype_of, from_the_end
-from ...engine.calls import invoke
-from ...engine.op import Op, Options, Saved, Spec
-from ...engine.public import public
-from ...engine.sources import Sources
+from ...runtime import launches, layout
+from ...runtime.arguments import FLOATS, dtype_of, from_the_end
+from ...runtime.calls import invoke
+from ...runtime.op import Op, Options, Saved, Spec
+from ...runtime.public import public
+from ...runtime.sources import Sources
 
 _sources = Sources(__package__)
 

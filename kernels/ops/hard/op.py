@@ -2,8 +2,8 @@
 
 import torch
 
-from ...engine.public import public
-from ...engine.sources import Sources
+from ...runtime.public import public
+from ...runtime.sources import Sources
 
 define = Sources(__package__).define
 

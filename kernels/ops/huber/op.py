@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import torch
 
 from ...backends.plans import Launch, Scalars, Tensors
-from ...engine import launches, layout
-from ...engine.arguments import FLOATS, autocasts_to_float32, dtype_of, number
-from ...engine.calls import invoke
-from ...engine.elementwise import Backward, summed_to_inputs
-from ...engine.op import Op, Options, Saved, Spec
-from ...engine.public import public
-from ...engine.sources import Sources
+from ...runtime import launches, layout
+from ...runtime.arguments import FLOATS, autocasts_to_float32, dtype_of, number
+from ...runtime.calls import invoke
+from ...runtime.elementwise import Backward, summed_to_inputs
+from ...runtime.op import Op, Options, Saved, Spec
+from ...runtime.public import public
+from ...runtime.sources import Sources
 
 _sources = Sources(__package__)
 _REDUCTIONS = ("none", "mean", "sum")  # In the order of ATen's codes.

@@ -7,12 +7,12 @@ import torch
 from torch._prims_common import suggest_memory_format
 
 from ...backends.plans import Launch, Scalars, Tensors, widened
-from ...engine import launches, layout
-from ...engine.arguments import FLOATS, autocasts_to_float32, dtype_of, number
-from ...engine.calls import invoke
-from ...engine.op import Op, Options, Saved, Spec, contiguous_spec
-from ...engine.public import public
-from ...engine.sources import Sources
+from ...runtime import launches, layout
+from ...runtime.arguments import FLOATS, autocasts_to_float32, dtype_of, number
+from ...runtime.calls import invoke
+from ...runtime.op import Op, Options, Saved, Spec, contiguous_spec
+from ...runtime.public import public
+from ...runtime.sources import Sources
 
 _sources = Sources(__package__)
 _SIZES = (int, torch.SymInt, torch.Tensor, Integral)  # A size is a tensor under torch.jit.trace.

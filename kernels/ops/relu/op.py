@@ -3,9 +3,9 @@
 import torch
 
 from ...backends.plans import INTEGERS, widened
-from ...engine.arguments import FLOATS, dtype_of, rounded
-from ...engine.public import public
-from ...engine.sources import Sources
+from ...runtime.arguments import FLOATS, dtype_of, rounded
+from ...runtime.public import public
+from ...runtime.sources import Sources
 
 define = Sources(__package__).define
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from ...backends.plans import Scalars, Tensors
-from ...engine.arguments import dtype_of
-from ...engine.calls import invoke
-from ...engine.elementwise import Backward, Broadcasting, Elementwise
-from ...engine.op import Options, Saved
-from ...engine.public import public
-from ...engine.sources import Sources
+from ...runtime.arguments import dtype_of
+from ...runtime.calls import invoke
+from ...runtime.elementwise import Backward, Broadcasting, Elementwise
+from ...runtime.op import Options, Saved
+from ...runtime.public import public
+from ...runtime.sources import Sources
 
 _sources = Sources(__package__)
 

@@ -2,9 +2,9 @@
 
 import torch
 
-from ...engine.arguments import FLOATS, dtype_of, number, rounded
-from ...engine.public import public
-from ...engine.sources import Sources
+from ...runtime.arguments import FLOATS, dtype_of, number, rounded
+from ...runtime.public import public
+from ...runtime.sources import Sources
 
 define = Sources(__package__).define
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import torch
 
 from ...backends.plans import Function, Launch, Scalars, Tensors
-from ...engine import launches, layout
-from ...engine.arguments import FLOATS, autocasts_to_float32, dtype_of, from_the_end, unsupported
-from ...engine.calls import invoke
-from ...engine.op import Op, Options, Saved, Spec
-from ...engine.public import public
-from ...engine.sources import Sources
+from ...runtime import launches, layout
+from ...runtime.arguments import FLOATS, autocasts_to_float32, dtype_of, from_the_end, unsupported
+from ...runtime.calls import invoke
+from ...runtime.op import Op, Options, Saved, Spec
+from ...runtime.public import public
+from ...runtime.sources import Sources
 
 sources = Sources(__package__)
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 # A copy vendored under another name gets a namespace of its own, so that both can be loaded.
 _PACKAGE = __name__.rsplit(".", 2)[0]
-NAMESPACE = "op_by_op" if _PACKAGE == "kernels" else f"op_by_op_{_PACKAGE.replace('.', '_')}"
+NAMESPACE = "op_by_op" if _PACKAGE in ("kernels", "op_by_op") else f"op_by_op_{_PACKAGE.replace('.', '_')}"
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 _definitions: Counter[str] = Counter()
 
