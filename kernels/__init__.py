@@ -3,6 +3,7 @@
 from .backends.metal import compile_metal
 from .bench import benchmark
 from .checking import check
+from .elementwise.define import define
 from .ops import (
     celu,
     clamp,
@@ -36,7 +37,7 @@ from .ops import (
 )
 from .patching import patched
 from .runtime.choice import available_backends, backend, device
-from .runtime.define import define
+from .runtime.op import op
 
 __all__ = [
     "available_backends",
@@ -66,6 +67,7 @@ __all__ = [
     "layer_norm",
     "leaky_relu",
     "log_softmax",
+    "op",
     "patched",
     "relu",
     "rms_norm",

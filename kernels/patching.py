@@ -1,6 +1,5 @@
 """`kernels.patched`: send a model's own calls to our kernels."""
 
-import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from . import ops
 from .runtime.choice import choosing, chosen
+from .runtime.private import checkpoint_frame
 
 Twin = tuple[str, Callable[..., torch.Tensor]]
 
@@ -73,7 +73,7 @@ class _Redirect(TorchFunctionMode):
 
     def __init__(self, calls: Calls) -> None:
         super().__init__()
-        self.calls, self.outer_hook = calls, _pack_hook()
+        self.calls, self.outer_frame = calls, checkpoint_frame()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -101,10 +101,9 @@ class _Redirect(TorchFunctionMode):
 
         Recomputation runs during backward, where no TorchFunctionMode is active.
         """
-        hook = _pack_hook()
-        if hook is self.outer_hook or "_checkpoint_hook" not in getattr(hook, "__qualname__", ""):
+        frame = checkpoint_frame()
+        if frame is None or frame is self.outer_frame:
             return
-        frame = inspect.getclosurevars(hook).nonlocals["frame"]
         recompute, backend = frame.recompute_fn, chosen.name
         if not hasattr(recompute, "redirected"):
 
@@ -114,11 +113,6 @@ class _Redirect(TorchFunctionMode):
 
             redirected.redirected = True  # type: ignore[attr-defined]
             frame.recompute_fn = redirected
-
-
-def _pack_hook() -> Any:
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks and hooks[0]
 
 
 @contextmanager

@@ -5,12 +5,12 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from importlib import import_module
 from typing import Any
 
 import torch
 
 from ..runtime.choice import backend, current
+from ..runtime.private import set_inductor_processes
 from .cases import all_cases
 from .results import Key
 from .runner import Runner
@@ -30,8 +30,7 @@ def default_jobs(device: torch.device, tasks: int) -> int:
 
 def compile_in_this_process() -> None:
     """Keep Inductor from starting a process for every core, in every one of ours."""
-    config: Any = import_module("torch._inductor.config")
-    config.compile_threads = 1
+    set_inductor_processes(1)
 
 
 def compile_ahead(

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from ..runtime.private import stop_allocating_to_pool
+
 Work = Callable[[], object]
 
 BUDGET = 0.02  # Seconds of timed work for one measurement.
@@ -128,7 +130,7 @@ class CudaTimer(Timer):
             # A broken capture leaves the allocator recording into the pool, and the default random
             # generator believing that it is still captured. One good capture resets the generator.
             with suppress(RuntimeError):
-                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+                stop_allocating_to_pool(pool)
             self.previous = torch.cuda.CUDAGraph()
             self.previous.capture_begin(capture_error_mode="relaxed")
             torch.zeros(1, device=self.device)

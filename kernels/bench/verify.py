@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from ..runtime.private import is_zero_tensor
+
 
 def difference(got: tuple[Tensor, ...], want: tuple[Tensor, ...]) -> str | None:
     """Say how the outputs and gradients differ from the reference's, or return None."""
@@ -43,7 +45,7 @@ def _difference(got: Tensor, want: Tensor) -> str | None:
 
 def _widen(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
-    if tensor._is_zerotensor():
+    if is_zero_tensor(tensor):
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())

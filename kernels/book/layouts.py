@@ -8,7 +8,8 @@ from string import ascii_lowercase
 
 import torch
 
-from ..runtime import layout
+from ..elementwise import layout
+from ..runtime.strides import broadcast_shape, output_strides
 from .interactive import Select, interactive
 from .page import asset, inline
 
@@ -49,11 +50,11 @@ def plan(*inputs: torch.Tensor, out: torch.Tensor | None = None) -> Walk:
     tensors = inputs if out is None else (*inputs, out)
     if not inputs or not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
         raise TypeError("plan takes one or more input tensors, and optionally a tensor as out=")
-    shape = layout.broadcast_shape(tensors)
+    shape = broadcast_shape(tensors)
     if 0 in shape:
         raise ValueError(f"there is nothing to walk: the shape {shape} has no elements")
     if out is None:
-        out = torch.empty_strided(shape, layout.output_strides(shape, inputs), device="meta")
+        out = torch.empty_strided(shape, output_strides(shape, inputs), device="meta")
     elif out.shape != shape:
         raise ValueError(f"out has shape {tuple(out.shape)}, but the result has shape {shape}")
     sources = [layout.describe(tensor, shape) for tensor in inputs]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from ..runtime.private import is_zero_tensor
 from .cases import Case
 from .layouts import Operand, bits
 from .values import inexact
@@ -36,7 +37,7 @@ class Results:
 def _fetch(tensor: Tensor) -> Tensor:
     # A copy resolves neg and conj bits, and outlives a buffer that the function reuses.
     fetched = torch.zeros(tensor.shape, dtype=tensor.dtype)
-    return fetched if tensor._is_zerotensor() else fetched.copy_(tensor.detach())
+    return fetched if is_zero_tensor(tensor) else fetched.copy_(tensor.detach())
 
 
 def _grad(

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..runtime import private
+
 DENSE = "contiguous"
 ZERO = "storage-less zero"
 MARGIN = 64  # elements of poison before and after a view; keeps the view aligned
@@ -98,18 +100,17 @@ class Operand:
         buffer = torch.full((length,), poison(dtype), dtype=dtype)
         if self.layout == ZERO:
             buffer = buffer.to(device)
-            zero = torch._efficientzerotensor(shape, dtype=dtype, device=device)
+            zero = private.zero_tensor(shape, dtype=dtype, device=device)
             # Its address is null, and a kernel that reads there takes the process down. Lend it
             # poison: PyTorch goes by `_is_zerotensor()` and never looks at the memory.
-            immutable = torch._C.DispatchKeySet(torch._C.DispatchKey.ZeroTensor)
-            with torch._C._ExcludeDispatchKeyGuard(immutable):
+            with private.changing_zero_tensors():
                 zero.set_(buffer.untyped_storage(), offset, shape, self.strides())
             return zero, buffer
         buffer.as_strided(stored.shape, self.strides(), offset).copy_(stored)
         buffer = buffer.to(device)
         view = buffer.as_strided(shape, self.strides(), offset)
         if self.layout == "neg bit":
-            view = torch._neg_view(view)
+            view = private.negated_view(view)
         elif self.layout == "conj bit":
             view = view.conj()
         return view.detach(), buffer

@@ -1,1 +1,1 @@
-"""Layout planning, backend choice, and the wiring into autograd and torch.library."""
+"""`kernels.op`, and what it supplies: the choice of backend, autograd and `torch.library`."""

@@ -10,7 +10,16 @@ from typing import Any
 
 import torch
 
+from . import private
+
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+INTEGERS = frozenset({torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
+COMPLEX = frozenset({torch.complex64, torch.complex128})
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype that arithmetic on `dtype` is done in."""
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
 def dtype_of(op: str, tensor: Any, accepted: Collection[torch.dtype] | None = None) -> torch.dtype:
@@ -91,14 +100,12 @@ def autocasts_to_float32(aten_name: str, tensor: torch.Tensor) -> bool:
 
     Our kernels widen as they load, so they change their output dtype and need no cast copy.
     """
-    if not torch._C._is_any_autocast_enabled() and not tensor.is_mps:
+    if not private.any_autocast_enabled() and not tensor.is_mps:
         return False
     kind = tensor.device.type
     return (
         tensor.dtype in (torch.float16, torch.bfloat16)
         and kind != "meta"
         and torch.is_autocast_enabled(kind)
-        and torch._C._dispatch_has_kernel_for_dispatch_key(
-            f"aten::{aten_name}", f"Autocast{kind.upper()}"
-        )
+        and private.has_autocast_rule(aten_name, kind)
     )

@@ -1,60 +1,103 @@
-"""The `torch.autograd.Function`s that stand between every op and autograd."""
+"""Route a call: straight to its launch, through autograd, or through its registered operator.
 
-from typing import TYPE_CHECKING, Any
+Ordinary tensors need no dispatcher, and skipping it halves the host time. Anything that watches
+or wraps tensors (torch.compile, meta tensors, dispatch modes) meets the operator instead.
+"""
+
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
-from ..backends.plans import Tensors
-from . import library
-from .public import never_compiled
-
-if TYPE_CHECKING:
-    from .op import Call, Saved
+from . import batching, derivatives, private
+from .definition import Call, run
+from .saved import Record
+from .strides import Tensors
 
 
-def remember(ctx: Any, call: "Call", tensors: Tensors, outputs: Tensors) -> None:
+def needs_graph(tensors: Tensors) -> bool:
+    """Say whether backward mode has to record a call on these tensors."""
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def is_watched(tensors: Tensors) -> bool:
+    """Say whether something has to see the call as an operator."""
+    for tensor in tensors:
+        if tensor is not None and private.is_wrapped(tensor):
+            return True
+    return private.in_jit_trace()
+
+
+def apply(call: Call, tensors: Tensors) -> Tensors:
+    """Run a call under whatever differentiation or transform is active, and list its outputs."""
+    if call.op.schema.mutated:
+        _refuse_to_differentiate_a_write(call, tensors)
+    if private.in_transform():
+        return Transformable.apply(call, *tensors)
+    if call.op.schema.returns and (needs_graph(tensors) or private.in_forward_mode()):
+        return Differentiable.apply(call, *tensors)
+    return execute(call, tensors)
+
+
+def execute(call: Call, tensors: Tensors) -> Tensors:
+    """Run a call below autograd, and list its outputs."""
+    if is_watched(tensors):
+        return call.op.schema.outputs(call.op.operators[call.backend](*call.args))
+    return call.op.schema.outputs(run(call, tensors))
+
+
+def _refuse_to_differentiate_a_write(call: Call, tensors: Tensors) -> None:
+    schema = call.op.schema
+    # An op that returns something may write to a buffer on the side, as batch norm does.
+    concerned = schema.tensors(call.args, schema.mutated) if schema.returns else tensors
+    has_tangent = private.in_forward_mode() and any(
+        t is not None and forward_ad.unpack_dual(t).tangent is not None for t in concerned
+    )
+    if has_tangent or needs_graph(concerned):
+        written = ", ".join(schema.names[k] for k in schema.mutated)
+        raise RuntimeError(
+            f"{call.op.name} writes to {written}, and autograd cannot follow that write. Call it "
+            "under torch.no_grad(), or detach the arguments that require grad."
+        )
+
+
+def remember(ctx: Any, call: Call, tensors: Tensors, outputs: Tensors) -> None:
     """Store what backward and forward mode will need."""
-    kept = call.op.keep(tensors, outputs)
+    ctx.record = Record(call, tensors, outputs)
+    kept = ctx.record.take_tensors(call, outputs)
     ctx.save_for_backward(*kept)
     ctx.save_for_forward(*kept)
     ctx.set_materialize_grads(False)
-    ctx.call, ctx.inputs = call, _likeness(tensors)
-    ctx.outputs = _likeness(outputs[: call.op.differentiable])
 
 
-@never_compiled
+@private.never_compiled
 def gradients(ctx: Any, needs: Any, grads: Tensors) -> Tensors:
     """Return each input's gradient, or None where it has none."""
-    grads = grads[: ctx.call.op.differentiable]
+    grads = grads[: len(ctx.record.outputs)]
     if all(grad is None for grad in grads):
         return [None] * len(needs)
-    return ctx.call.op.backward(_recall(ctx, ctx.saved_tensors, needs), grads)
+    saved = ctx.record.recall(ctx.saved_tensors, needs)
+    return derivatives.gradients(ctx.record, saved, needs, grads)
 
 
-def _likeness(tensors: Tensors) -> list[Any]:
-    return [None if tensor is None else (tensor.shape, tensor.dtype) for tensor in tensors]
-
-
-def _recall(ctx: Any, tensors: Tensors, needs: Any) -> "Saved":
-    from .op import Saved
-
-    return Saved(ctx.call, tensors, ctx.inputs, needs)
-
-
-def _set_up(ctx: Any, inputs: Any, outputs: Tensors) -> None:
-    call, *tensors = inputs
+def _set_up(ctx: Any, call: Call, tensors: Tensors, outputs: Tensors) -> None:
     remember(ctx, call, tensors, outputs)
-    ctx.mark_non_differentiable(*[t for t in outputs[call.op.differentiable :] if t is not None])
+    if call.op.auxiliary:
+        ctx.mark_non_differentiable(*[t for t in outputs[-call.op.auxiliary :] if t is not None])
 
 
 class Differentiable(torch.autograd.Function):
     """Backward and forward mode."""
 
     @staticmethod
-    def forward(ctx: Any, call: "Call", *tensors: Any) -> Any:
-        outputs = tuple(library.execute(call, tensors))
-        _set_up(ctx, (call, *tensors), outputs)
+    def forward(ctx: Any, call: Call, *tensors: Any) -> Any:
+        call = call.with_tensors(tensors)
+        outputs = tuple(execute(call, tensors))
+        _set_up(ctx, call, tensors, outputs)
         return outputs
 
     @staticmethod
@@ -63,50 +106,32 @@ class Differentiable(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
+        record, tensors = ctx.record, ctx.saved_tensors
         # PyTorch runs this method with forward mode off, so an outer jvp would see a constant.
-        transforms = torch._C._functorch.get_interpreter_stack() or []
-        if sum(t.key() == torch._C._functorch.TransformType.Jvp for t in transforms) > 1:
+        if private.forward_mode_depth() > 1:
             raise NotImplementedError(
-                f"{ctx.call.op.name} does not support forward mode inside forward mode. Take one "
-                "of the derivatives in reverse mode, as torch.func.hessian does."
+                f"{record.call.op.name} does not support forward mode inside forward mode. Take "
+                "one of the derivatives in reverse mode, as torch.func.hessian does."
             )
-        tensors = ctx.saved_tensors
-        if not transforms:
+        if not private.in_transform():
             tensors = [t if t is None else forward_ad.unpack_dual(t).primal for t in tensors]
-        saved = _recall(ctx, tensors, [tangent is not None for tangent in tangents])
-        op = ctx.call.op
-        return *op.tangents(saved, tangents, ctx.outputs), *[None] * (
-            op.outputs - op.differentiable
-        )
+        saved = record.recall(tensors, [tangent is not None for tangent in tangents])
+        return *derivatives.tangents(record, saved, tangents), *[None] * record.call.op.auxiliary
 
 
 class Transformable(Differentiable):
     """The same in the form that `torch.func` asks for, which costs more host time per call."""
 
     @staticmethod
-    def forward(call: "Call", *tensors: Any) -> Any:  # type: ignore[override]
-        return tuple(library.execute(call, tensors))
-
-    setup_context: Any = staticmethod(_set_up)
+    def forward(call: Call, *tensors: Any) -> Any:  # type: ignore[override]
+        return tuple(execute(call.with_tensors(tensors), tensors))
 
     @staticmethod
-    def vmap(info: Any, dims: Any, call: "Call", *tensors: Any) -> Any:
-        outputs = tuple(call.op.batch(call, tensors, dims[1:], info.batch_size))
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        call, *tensors = inputs
+        _set_up(ctx, call.with_tensors(tensors), tensors, output)
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, call: Call, *tensors: Any) -> Any:
+        outputs = tuple(batching.batch(apply, call, tensors, dims[1:], info.batch_size))
         return outputs, tuple(None if output is None else 0 for output in outputs)
-
-
-class InPlace(torch.autograd.Function):
-    """Backward for an op that overwrites its first input. `before` stands for the old values."""
-
-    @staticmethod
-    def forward(ctx: Any, target: Any, call: "Call", before: Any, *others: Any) -> Any:
-        outputs = call.op.run(call, (target, *others), out=target)
-        ctx.mark_dirty(target)
-        remember(ctx, call, (target if before is None else before, *others), outputs)
-        return target
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        needs = ctx.needs_input_grad[:1] + ctx.needs_input_grad[3:]
-        first, *others = gradients(ctx, needs, grads)
-        return first, None, None, *others

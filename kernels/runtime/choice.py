@@ -74,7 +74,7 @@ def executor() -> str:
 def supported_dtypes() -> tuple[torch.dtype, ...]:
     """Return the real floating dtypes of the current backend."""
     floats = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-    return tuple(dtype for dtype in floats if dtype in BACKENDS[current()].DTYPES)
+    return tuple(dtype for dtype in floats if dtype not in BACKENDS[current()].MISSING_DTYPES)
 
 
 @cache

@@ -1,49 +1,103 @@
-"""Derivatives that no op has to write: higher orders, and forward mode."""
+"""An op's derivatives: from its `backward`, from its `formula`, and forward mode from either."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
-from ..backends.plans import Tensors, widened
+from .arguments import widened
+from .choice import choosing
+from .saved import Record, Saved
+from .schema import flattened
+from .strides import Tensors
 
-if TYPE_CHECKING:
-    from .op import Saved
+
+def gradients(record: Record, saved: Saved, needs: Sequence[bool], grads: Tensors) -> Tensors:
+    """Return each input tensor's gradient, given those of the differentiable outputs."""
+    op, schema = record.call.op, record.call.op.schema
+    if op.backward is None:
+        return _from_formula(record, saved, needs, grads)
+    if op.materialize:
+        pairs = zip(grads, record.outputs, strict=True)
+        grads = [_zeros(*like) if grad is None and like else grad for grad, like in pairs]
+    with choosing(record.call.backend):
+        returned = op.backward(saved, *([list(grads)] if schema.returns is list else grads))
+
+    several = len(schema.positions) > 1 and isinstance(returned, list | tuple)
+    results = list(returned) if several else [returned]
+    if schema.has_lists and len(results) == len(schema.positions):
+        for j, k in enumerate(schema.positions):
+            if results[j] is None and schema.parameters[k].is_list:
+                results[j] = record.call.args[k]  # A list of as many Nones.
+    count, results = len(results), flattened(results)
+    if count != len(schema.positions) or len(results) != len(needs):
+        raise TypeError(
+            f"{op.name}.backward must return a gradient, or None, for each tensor parameter "
+            f"({', '.join(schema.tensor_names)}) and for no other, and a list for a list"
+        )
+    return [result if needed else None for result, needed in zip(results, needs, strict=True)]
 
 
-def differentiate_formula(saved: "Saved", grads: Tensors) -> Tensors:
-    """Differentiate a backward op, by handing autograd the same mathematics in PyTorch ops."""
-    call = saved.call
-    grads = [None if grad is None else _wide(grad) for grad in grads]
+def _from_formula(record: Record, saved: Saved, needs: Sequence[bool], grads: Tensors) -> Tensors:
+    call, name, formula = record.call, record.call.op.name, record.call.op.formula
+    if formula is None:
+        raise NotImplementedError(
+            f"{name} cannot be differentiated: give it a backward with @{name}.backward, or its "
+            f"mathematics in PyTorch ops with @{name}.formula"
+        )
 
-    def formula(*varied: torch.Tensor) -> list[torch.Tensor]:
-        tensors = _scatter(varied, saved.needs, saved.tensors)
-        wide = [None if tensor is None else _wide(tensor) for tensor in tensors]
-        outputs = call.op.formula(wide, call.scalars, call.options)
+    def function(*tensors: Any) -> Tensors:
+        return flattened([formula(*call.with_tensors(tensors).args)])[: len(grads)]
+
+    tensors = flattened([getattr(saved, name) for name in call.op.schema.tensor_names])
+    return pull_back(function, tensors, needs, grads)
+
+
+def pull_back(
+    function: Callable[..., Tensors], tensors: Tensors, needs: Sequence[bool], grads: Tensors
+) -> Tensors:
+    """Have autograd differentiate `function(*tensors)`, in float32 or wider."""
+    grads = [_widen(grad) for grad in grads]
+
+    def of_varied(*varied: torch.Tensor) -> list[torch.Tensor]:
+        outputs = function(*map(_widen, _scatter(varied, needs, tensors)))
         pairs = zip(outputs, grads, strict=True)
         return [out.to(grad.dtype).expand(grad.shape) for out, grad in pairs if grad is not None]
 
-    varied = [tensor for tensor, needed in zip(saved.tensors, saved.needs, strict=True) if needed]
-    pull_back = torch.func.vjp(formula, *varied)[1]
-    return _scatter(pull_back([grad for grad in grads if grad is not None]), saved.needs)
+    varied = [tensor for tensor, needed in zip(tensors, needs, strict=True) if needed]
+    product = torch.func.vjp(of_varied, *varied)[1]
+    return _scatter(product([grad for grad in grads if grad is not None]), needs)
 
 
-def transpose_backward(saved: "Saved", tangents: Tensors, outputs: Sequence[Any]) -> Tensors:
-    """Forward mode from backward: backward is the linear map u -> J'u, and its own is v -> Jv."""
-    present = [like is not None for like in outputs]
-    given = [tangent for tangent in tangents if tangent is not None]
+def tangents(record: Record, saved: Saved, given: Tensors) -> Tensors:
+    """Return the forward-mode derivative of each differentiable output."""
+    if (jvp := record.call.op.jvp) is not None:
+        with choosing(record.call.backend):
+            return [jvp(saved, *given)]
+
+    # Backward is the linear map u -> J'u, so its own backward is v -> Jv, which is forward mode.
+    needs = [tangent is not None for tangent in given]
+    present = [like is not None for like in record.outputs]
 
     def backward(*grads: torch.Tensor) -> list[torch.Tensor]:
-        results = saved.call.op.backward(saved, _scatter(grads, present))
-        return [result for result, needed in zip(results, saved.needs, strict=True) if needed]
+        results = gradients(record, saved, needs, _scatter(grads, present))
+        return [
+            _zeros(*like) if result is None else result.sum_to_size(like[0]).to(like[1])
+            for result, like, needed in zip(results, record.inputs, needs, strict=True)
+            if needed and like
+        ]
 
-    device = given[0].device
-    anywhere = [torch.zeros(like[0], dtype=like[1], device=device) for like in outputs if like]
-    return _scatter(torch.func.vjp(backward, *anywhere)[1](given), present)
+    anywhere = [_zeros(*like).clone() for like in record.outputs if like]
+    product = torch.func.vjp(backward, *anywhere)[1]
+    return _scatter(product([tangent for tangent in given if tangent is not None]), present)
 
 
-def _wide(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(widened(tensor.dtype))
+def _zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.zeros((), dtype=dtype, device=device).expand(shape)
+
+
+def _widen(tensor: torch.Tensor | None) -> Any:
+    return None if tensor is None else tensor.to(widened(tensor.dtype))
 
 
 def _scatter(values: Tensors, places: Sequence[bool], others: Tensors | None = None) -> Tensors:

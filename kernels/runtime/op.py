@@ -1,200 +1,203 @@
-"""`Op`: what an operator must say about itself, and the cached path from a call to a launch."""
+"""`kernels.op`: a function becomes an operator, and decorators add its launches and derivatives."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from functools import partial, wraps
+from typing import Any, Literal, Protocol, cast, overload
 
 import torch
 
-from ..backends.plans import Launch, Scalars, Tensors
-from . import derivatives, library
-from .choice import BACKENDS
-from .layout import dense_strides
+from . import autograd, registration
+from .choice import BACKENDS, chosen, current, device, resolve
+from .definition import Call, Definition, Rule
+from .private import never_compiled
+from .public import public
+from .saved import RESERVED
+from .schema import Schema
+from .strides import Tensors
 
-Options = tuple[Any, ...]  # Integers, strings, dtypes or None: the arguments that shape a launch.
-
-
-class Spec(NamedTuple):
-    """A tensor that is yet to be allocated."""
-
-    shape: Sequence[int]
-    strides: Sequence[int]
-    dtype: torch.dtype
+Decorator = Callable[[Rule], Rule]
 
 
-def contiguous_spec(shape: Sequence[int], dtype: torch.dtype) -> Spec:
-    """Describe a tensor whose last dimension is the fastest."""
-    return Spec(shape, dense_strides(shape), dtype)
+class Op(Protocol):
+    """What `op` returns: a function, with the decorators that complete it as attributes."""
+
+    triton: Decorator
+    metal: Decorator
+    save: Decorator
+    backward: Decorator
+    formula: Decorator
+    operator: Callable[[], Any]
+    definition: Definition  # Private to the package.
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
 
-@dataclass(slots=True)
-class Call:
-    """Everything about one call except its tensors. Backward inherits the backend from here."""
-
-    op: "Op"
-    backend: str
-    scalars: Scalars
-    options: Options
+@overload
+def op(function: Rule, /, **options: Any) -> Op: ...
+@overload
+def op(**options: Any) -> Callable[[Rule], Op]: ...
 
 
-@dataclass(slots=True)
-class Saved:
-    """What backward knows."""
+def op(  # type: ignore[misc]
+    function: Rule | None = None,
+    /,
+    *,
+    mutates: Collection[str] = (),
+    auxiliary: int = 0,
+    batched: Collection[str] = (),
+    autocast: Literal["float32", "lower"] | None = None,
+) -> Any:
+    """Make a PyTorch operator of a function that checks its arguments and allocates its outputs.
 
-    call: Call
-    tensors: Tensors  # What `Op.keep` chose.
-    inputs: Sequence[Any]  # (shape, dtype) of each input, or None for an absent one.
-    needs: Sequence[bool]  # Which inputs want a gradient.
+    The function's annotations are the operator's schema. A parameter is a `Tensor`, `int`, `float`,
+    `int | float`, `bool`, `str` or `torch.dtype`, or a list of tensors, ints, floats or bools. Any
+    but a list of tensors may be `| None`. The result is a `Tensor`, a tuple or a list of them, or
+    `None`. The function also runs on fake tensors, so it must not read a tensor's values.
 
-    def run(self, op: "Op", tensors: Tensors, options: Options) -> Tensors:
-        """Call another op with this call's backend and scalars."""
-        return library.apply(Call(op, self.call.backend, self.call.scalars, options), tensors)
+    Decorators on the result add the other parts. In them, `args` are all the op's arguments in
+    order, and `out` is what the function returned. A launch has no `out` if that is `None`.
 
-    def gradient_dtypes(self) -> Options:
-        """Return the dtype of each input's gradient, or None where none is wanted."""
-        pairs = zip(self.inputs, self.needs, strict=True)
-        return tuple(like[1] if needed else None for like, needed in pairs)
+    `@f.triton` and `@f.metal`, on `(out, *args)`
+        The launch for that backend. It may use any grid, several kernels, scratch memory,
+        `@triton.autotune` and tensor descriptors. Tensors arrive with their own strides, but a
+        lazy conj or neg bit has been resolved by a copy, and a zero gradient without storage has
+        been given one element. The launch is skipped if there is no element to write.
 
+    `@f.backward`, on `(saved, *grads)`
+        Takes each output's gradient, and returns a gradient or `None` for each tensor parameter.
+        It calls other ops, which run on the backend that ran forward. `saved` has the arguments as
+        attributes, and `saved.needs_grad` maps the name of each one that wants a gradient to its
+        dtype. Forward mode is derived from backward, provided that those ops are differentiable.
 
-# Planning costs far more than launching, and a model repeats the same few layouts.
-PLANS: dict[Any, tuple[Sequence[Spec | None], Launch | None]] = {}
-_MOST_PLANS = 8192
+    `@f.save`, on `(out, *args)`
+        Returns a dict of the attributes that `saved` has in place of the tensor arguments.
 
+    `@f.formula`, on `(*args)`
+        The op's mathematics in PyTorch ops, which autograd differentiates if there is no
+        `backward`. It never computes a result. Give one to a backward op, for second derivatives.
 
-class Op:
-    """An operator with a fixed number of tensors in and out, any of which may be None.
+    `f.operator()` returns the operator in `torch.ops` for the current backend, which is what
+    `torch.library.opcheck` takes.
 
-    Every op defines `specs` and `bind`. A forward op also defines `backward`, by calling a backward
-    op. A backward op defines `formula` instead, from which all higher derivatives follow.
+    Args:
+        mutates: The names of the tensor arguments that the launches write to. None of them may
+            require grad while gradients are being recorded.
+        auxiliary: How many of the last outputs have no gradient, such as statistics for backward.
+        batched: The names of the tensor arguments that can together take one more leading
+            dimension, which every output then has too. `vmap` over these is one launch, and over
+            any other it is a loop.
+        autocast: Under `torch.autocast`, cast the floating arguments to float32, or with "lower"
+            to autocast's own dtype. Mutated and float64 arguments are left as they are.
     """
-
-    differentiable = 1  # Outputs after this many are statistics for backward.
-    batchable: Sequence[int] = ()  # Inputs that can all take one more leading dimension, for vmap.
-    keeps_input = True  # Whether `keep` holds on to the inputs, which an in-place call destroys.
-
-    def __init__(self, name: str, inputs: int, outputs: int) -> None:
-        self.name, self.inputs, self.outputs = name, inputs, outputs
-        self.registered = library.register(self)
-
-    def specs(self, tensors: Tensors, options: Options) -> Sequence[Spec | None]:
-        """Check the inputs and describe the outputs. Sizes may be symbolic, under torch.compile."""
-        raise NotImplementedError
-
-    def bind(self, backend: str, tensors: Tensors, outputs: Tensors, options: Options) -> Launch:
-        """Plan the launch for tensors laid out like these, without holding on to them."""
-        raise NotImplementedError
-
-    def keep(self, tensors: Tensors, outputs: Tensors) -> Tensors:
-        """Choose what to save for backward."""
-        return tensors if self.keeps_input else outputs
-
-    def formula(self, tensors: Tensors, scalars: Scalars, options: Options) -> Tensors:
-        """Compute the outputs from PyTorch ops, for autograd to differentiate."""
-        raise NotImplementedError
-
-    def backward(self, saved: Saved, grads: Tensors) -> Tensors:
-        """Return each input's gradient, given those of the differentiable outputs."""
-        return derivatives.differentiate_formula(saved, grads)
-
-    def tangents(self, saved: Saved, tangents: Tensors, outputs: Sequence[Any]) -> Tensors:
-        """Return the outputs' forward-mode derivatives."""
-        return derivatives.transpose_backward(saved, tangents, outputs)
-
-    def batch(self, call: Call, tensors: Tensors, dims: Sequence[int | None], size: int) -> Tensors:
-        """Run under vmap, and return outputs whose first dimension is the batch."""
-        pairs = list(zip(tensors, dims, strict=True))
-        if all(dim is None or k in self.batchable for k, dim in enumerate(dims)):
-            whole = list(tensors)
-            for k in self.batchable:
-                t, dim = pairs[k]
-                if t is not None:
-                    whole[k] = t.expand(size, *t.shape) if dim is None else t.movedim(dim, 0)
-            return library.apply(call, whole)
-
-        def sample(t: torch.Tensor, dim: int, i: int) -> torch.Tensor:
-            # An empty batch runs one sample of zeros, to learn the outputs' shapes.
-            return t.select(dim, i) if size else t.sum(dim, dtype=t.dtype)
-
-        results = [
-            library.apply(call, [t if dim is None else sample(t, dim, i) for t, dim in pairs])
-            for i in range(size or 1)
-        ]
-        columns = zip(*results, strict=True)
-        return [None if column[0] is None else torch.stack(column)[:size] for column in columns]
-
-    def checked_specs(self, call: Call, tensors: Tensors, out: Any = None) -> Sequence[Spec | None]:
-        """Return `specs`, after the checks that hold for every op."""
-        present = [tensor for tensor in (*tensors, out) if tensor is not None]
-        for tensor in present:
-            if tensor.device != present[0].device:
-                raise RuntimeError(
-                    f"{self.name}: expected all tensors to be on the same device, but found "
-                    f"{present[0].device} and {tensor.device}"
-                )
-        specs = self.specs(tensors, call.options)
-        for dtype in [tensor.dtype for tensor in (*present, *specs) if tensor is not None]:
-            if dtype not in BACKENDS["triton"].DTYPES:
-                raise NotImplementedError(f"{self.name} is not implemented for dtype {dtype}")
-            if dtype not in BACKENDS[call.backend].DTYPES:
-                raise TypeError(
-                    f"{self.name}: Metal has no 64-bit floats (float64), so it cannot take "
-                    f"{dtype}. Convert to 32 bits, or use the triton backend."
-                )
-        if out is not None:
-            self._check_fit(specs[0], out, in_place=out is tensors[0])
-        return specs
-
-    def _check_fit(self, result: Any, out: torch.Tensor, in_place: bool) -> None:
-        if not torch.can_cast(result.dtype, out.dtype):
-            raise RuntimeError(
-                f"{self.name}: result type {result.dtype} can't be cast to the desired output "
-                f"type {out.dtype}"
-            )
-        if in_place and tuple(result.shape) != out.shape:
-            raise RuntimeError(
-                f"{self.name}: output with shape {list(out.shape)} doesn't match the broadcast "
-                f"shape {list(result.shape)}"
-            )
-
-    def run(
-        self, call: Call, tensors: Tensors, out: torch.Tensor | None = None, statistics: bool = True
-    ) -> Tensors:
-        """Launch on real tensors. `out`, if given, takes the place of the first output.
-
-        Without `statistics`, the outputs that only backward needs are left out.
-        """
-        tensors = [t if t is None or not t._is_zerotensor() else _stored_zero(t) for t in tensors]
-        key = (self, call.backend, call.options, statistics, *map(_signature, (*tensors, out)))
-        specs, launch = PLANS.get(key, ((), None))
-        if launch is None:
-            wanted = self.outputs if statistics else self.differentiable
-            specs = [
-                *self.checked_specs(call, tensors, out)[:wanted],
-                *[None] * (self.outputs - wanted),
-            ]
-        device = tensors[0].device
-        outputs = [
-            spec and torch.empty_strided(spec[0], spec[1], dtype=spec[2], device=device)
-            for spec in (specs if out is None else specs[1:])
-        ]
-        if out is not None:
-            outputs.insert(0, out)
-        if launch is None:
-            launch = self.bind(call.backend, tensors, outputs, call.options)
-            if len(PLANS) >= _MOST_PLANS:
-                PLANS.clear()
-            PLANS[key] = specs, launch
-        launch((*tensors, *outputs), call.scalars)
-        return outputs
+    options = {"mutates": mutates, "auxiliary": auxiliary, "batched": batched, "autocast": autocast}
+    if function is None:
+        return partial(op, **options)
+    if not inspect.isfunction(function):
+        raise TypeError(f"kernels.op decorates a function, not {function!r}. Name each option.")
+    name = operator_name = function.__name__
+    if not (function.__module__ or "").startswith(f"{registration.PACKAGE}."):
+        operator_name = registration.qualified(name, function.__module__, function.__qualname__)
+    return named_op(function, name, operator_name, **options)  # type: ignore[arg-type]
 
 
-def _signature(t: torch.Tensor | None) -> tuple[Any, ...] | None:
-    """Everything about a tensor that a plan or a compiled kernel may rely on."""
-    if t is None:
-        return None
-    return t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16, t.is_neg(), t.is_conj()
+def named_op(
+    function: Rule,
+    name: str,
+    operator_name: str,
+    mutates: Collection[str] = (),
+    auxiliary: int = 0,
+    batched: Collection[str] = (),
+    autocast: str | None = None,
+) -> Op:
+    """Do what `op` does, with the name for messages and the name in `torch.ops` given."""
+    schema = Schema(name, function, mutates)
+    for holds, rule in [
+        (
+            all(word.isidentifier() and word.isascii() for word in (name, *schema.names)),
+            "its name and its parameters' must be ASCII identifiers",
+        ),
+        (RESERVED not in schema.names, f"no parameter may be called {RESERVED}"),
+        (
+            auxiliary in range(max(schema.results, 1)),
+            "`auxiliary` counts the last outputs of a tuple, and must leave at least one",
+        ),
+        (autocast in (None, "float32", "lower"), 'autocast must be "float32", "lower" or None'),
+    ]:
+        if not holds:
+            raise ValueError(f"cannot define {name!r}: {rule}")
+    positions = schema.tensor_positions("batched", batched)
+    definition = Definition(name, schema, function, auxiliary, positions, autocast)
+    registration.register(definition, operator_name)
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return _call(definition, args, kwargs)
+
+    call.__name__ = name
+    handle = public(call)
+    launch = ["out"] * bool(schema.returns) + schema.names
+    grads = [f"grad{k}" for k in range(schema.results - auxiliary)]
+    parts = {
+        **dict.fromkeys((*BACKENDS, "save"), launch),
+        "backward": ["saved", *(["grad"] if len(grads) == 1 else grads)],
+        "formula": schema.names,
+    }
+    for part, parameters in parts.items():
+        setattr(handle, part, partial(_attach, definition, part, parameters))
+    vars(handle).update(definition=definition, operator=lambda: definition.operators[current()])
+    return cast(Op, handle)
 
 
-def _stored_zero(tensor: torch.Tensor) -> torch.Tensor:
-    """Give one real element to a zero tensor without storage, such as `torch.sgn` sends back."""
-    return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+def _attach(op: Definition, part: str, parameters: Sequence[str], rule: Rule) -> Rule:
+    problem, wanted = f"cannot define {op.name}.{part}", f"({', '.join(parameters)})"
+    if hasattr(rule, "arg_names") or not callable(rule):
+        raise TypeError(
+            f"{problem}: it takes a plain function of {wanted}. A launch is the Python code that "
+            "starts the kernels, and not a kernel or its source."
+        )
+    if part not in BACKENDS and op.schema.returns is None:
+        raise TypeError(f"{problem}: an op that returns nothing has no derivative")
+    signature = inspect.signature(rule)
+    try:
+        bound = signature.bind(*parameters)
+    except TypeError:
+        bound = None
+    # A parameter that has the name of another place was almost surely written in the wrong order.
+    if bound is None or any(
+        name in parameters and name != given for name, given in bound.arguments.items()
+    ):
+        raise TypeError(f"{problem}: it must take {wanted}, but takes {signature}")
+    if part in BACKENDS:
+        op.launches[part] = rule
+    else:
+        setattr(op, part, rule)
+    return rule
+
+
+def prepare(op: Definition, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, Tensors]:
+    """Check the arguments' types and choose the backend. Return the call, and its tensors."""
+    args = op.schema.bind(args, kwargs)
+    tensors = op.schema.tensors(args)
+    for tensor in tensors:
+        if tensor is not None:
+            return Call(op, resolve(chosen.name, tensor.device), args), tensors
+    return Call(op, resolve(chosen.name, device()), args), tensors
+
+
+@never_compiled
+def _call(op: Definition, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    call, tensors = prepare(op, args, kwargs)
+    if op.autocast:
+        written = {id(t) for t in op.schema.tensors(call.args, op.schema.mutated)}
+        tensors = [t if t is None or id(t) in written else _cast(t, op.autocast) for t in tensors]
+        call = call.with_tensors(tensors)
+    return op.schema.result(autograd.apply(call, tensors))
+
+
+def _cast(tensor: torch.Tensor, policy: str) -> torch.Tensor:
+    kind = tensor.device.type
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64 and kind != "meta"
+    if not eligible or not torch.is_autocast_enabled(kind):
+        return tensor
+    return tensor.to(torch.float32 if policy == "float32" else torch.get_autocast_dtype(kind))

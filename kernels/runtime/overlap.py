@@ -1,11 +1,24 @@
-"""Refuse destinations on which a parallel kernel would race with itself."""
+"""Refuse destinations that a kernel must not write to, or on which it would race with itself."""
 
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 
+from .private import is_zero_tensor
+
 _ADVICE = "Please clone() the tensor before performing the operation."
+
+
+def refuse_unwritable(destination: torch.Tensor) -> None:
+    """Raise if PyTorch's own ops would refuse to write to this real tensor."""
+    refuse_self_overlap(destination)
+    if is_zero_tensor(destination):
+        raise RuntimeError("ZeroTensors are immutable: clone() this one to write to it")
+    if destination.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError(
+            "Inplace update to inference tensor outside InferenceMode is not allowed"
+        )
 
 
 def refuse_self_overlap(destination: torch.Tensor) -> None:

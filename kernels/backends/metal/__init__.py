@@ -1,21 +1,32 @@
 """The Metal backend: on the GPU of a Mac, and compiled as C++ for the CPU elsewhere."""
 
+from collections.abc import Callable, Sequence
 from functools import cache
+from importlib.resources import files
 from typing import Any
 
 import torch
 
-from ..plans import INTEGERS
+from . import host
 
 DEVICE = "mps" if torch.backends.mps.is_available() else "cpu"
-DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.complex64} | INTEGERS)
+MISSING_DTYPES = frozenset({torch.float64, torch.complex128})
+TYPES = {
+    torch.float32: "float",
+    torch.float16: "half",
+    torch.bfloat16: "bfloat",
+    torch.complex64: "float2",
+    torch.uint8: "uchar",
+    torch.int8: "char",
+    torch.int16: "short",
+    torch.int32: "int",
+    torch.int64: "long",
+}
 
 
 @cache
 def missing() -> str | None:
     """Say why this backend cannot run here, if it cannot."""
-    from . import host
-
     if DEVICE == "mps" or host.compiler():
         return None
     return "Metal needs a Mac's GPU or a C++ compiler (`pip install ziglang` brings one)"
@@ -26,6 +37,11 @@ def executor() -> str:
     return "Metal on Apple GPU" if DEVICE == "mps" else "Metal host build"
 
 
+def run(launch: Callable[..., object], args: Sequence[Any], like: torch.Tensor) -> None:
+    """Call an op's launch. There is one GPU and one stream, so nothing has to be set up."""
+    launch(*args)
+
+
 def compile_metal(source: str) -> Any:
     """Compile Metal source text, and return a library whose attributes are its kernels.
 
@@ -33,10 +49,39 @@ def compile_metal(source: str) -> Any:
     kernels take CPU tensors. Either way, launch with
     `library.name(*arguments, threads=..., group_size=...)`.
     """
-    from . import host
-
     if not isinstance(source, str):
         raise TypeError(f"compile_metal takes Metal source text, not {type(source).__name__}")
     if reason := missing():
         raise RuntimeError(reason)
     return torch.mps.compile_shader(source) if DEVICE == "mps" else host.compile_shader(source)
+
+
+@cache
+def compiled(source: str) -> Any:
+    """Compile each text once."""
+    return compile_metal(source)
+
+
+@cache
+def read(package: str, name: str) -> str:
+    """Return the text of a package's Metal file, marked so that error messages name the file."""
+    return f'#line 1 "{name}"\n{files(package).joinpath(name).read_text(encoding="ascii")}'
+
+
+@cache
+def library(source: str, **dtypes: torch.dtype) -> Any:
+    """Compile whole kernels for some dtypes: `In=torch.float16` adds `typedef half In;`.
+
+    `#include` cannot find our files, so helpers.metal is put in front of the source here.
+    """
+    typedefs = "".join(f"typedef {TYPES[dtype]} {name};\n" for name, dtype in dtypes.items())
+    return compiled(f"{read(__name__, 'helpers.metal')}\n{typedefs}{source}")
+
+
+def refuse_too_many(count: int) -> None:
+    """Raise if a 32-bit index cannot count the elements."""
+    if count >= 2**31:
+        raise RuntimeError(
+            f"the Metal kernels index with 32 bits and take fewer than 2^31 elements, not {count}: "
+            "split the tensor, with Tensor.chunk for example"
+        )

@@ -4,31 +4,32 @@ import math
 
 import torch
 
-from ...backends.plans import INTEGERS
-from ...runtime import library
-from ...runtime.arguments import FLOATS, common_dtype, dtype_of
-from ...runtime.calls import invoke
-from ...runtime.elementwise import Elementwise, SteppedBackward
+from ...elementwise.define import define_in
+from ...elementwise.functions import function_in
+from ...elementwise.ops import differentiable_op
+from ...runtime.arguments import FLOATS, INTEGERS, common_dtype, dtype_of
+from ...runtime.autograd import needs_graph
+from ...runtime.destinations import invoke
+from ...runtime.private import in_transform
 from ...runtime.public import public
-from ...runtime.sources import Sources
 from . import mask
 from .bounds import scalar_bounds
 from .conventions import IGNORES_LONE_NAN, SHARES_TIES
 
 Bound = torch.Tensor | float | None
 
-_sources = Sources(__package__)
 _REAL = FLOATS | INTEGERS
 _min, _max, _both = (
-    _sources.define(name, inputs=n, scalars={"shares_ties": 0}, piecewise_linear=True, dtypes=_REAL)
+    define_in(
+        __package__, name, inputs=n, scalars={"shares_ties": 0}, piecewise_linear=True, dtypes=_REAL
+    )
     for name, n in [("clamp_min_tensor", 2), ("clamp_max_tensor", 2), ("clamp_tensor", 3)]
 )
 # A float bound changes an integer tensor's dtype, which is more than `define` knows about.
-_SCALAR = Elementwise(
-    _sources.function("clamp_scalar", 4),
-    SteppedBackward(
-        "clamp_scalar_backward", _sources.function("clamp_scalar_backward", 4), 1, None
-    ),
+_scalar = differentiable_op(
+    function_in(__package__, "clamp_scalar", scalars=4),
+    function_in(__package__, "clamp_scalar_backward", scalars=4),
+    "clamp_scalar",
 )
 
 
@@ -49,11 +50,13 @@ def _clamp(
     dtype, scalars = scalar_bounds(input, low, high)
     if out is not None and dtype_of("clamp", out) != dtype:
         raise RuntimeError(f"clamp: Found dtype {out.dtype} for out but expected {dtype}")
-    if library.needs_graph([input]) and not library.in_transform():
+    if needs_graph([input]) and not in_transform():
         order = mask.dense_order(input)
         if order is not None:
-            return invoke(mask.FORWARD, (input,), scalars, (dtype, *order), inplace, out)
-    return invoke(_SCALAR, (input,), scalars, (dtype,), inplace, out)
+            return invoke(
+                mask.clamp_mask, input, *scalars, order, inplace=inplace, out=out, saves_input=False
+            )
+    return invoke(_scalar, input, *scalars, dtype, inplace=inplace, out=out)
 
 
 def _lone_nan(low: Bound, high: Bound) -> tuple[Bound, Bound]:

@@ -6,9 +6,8 @@ import warnings
 import torch
 
 from ...runtime.arguments import FLOATS, autocasts_to_float32, dtype_of, number
-from ...runtime.calls import invoke
 from ...runtime.public import public
-from .passes import FORWARD
+from .operators import cross_entropy_forward
 
 _NAME = "cross_entropy"
 
@@ -63,9 +62,9 @@ def cross_entropy(
         input, target = input[None], target.view(1) if indices else target[None]
     if input.shape[1] == 0 and input.shape[0] != 0:
         raise RuntimeError("cross_entropy: the input has no classes")
-    scalars = (smoothing, ignore_index, int(indices))
-    options = (dtype, reduction, smoothing > 0 or not indices)
-    loss = invoke(FORWARD, (input, target, weight), scalars, options)
+    loss = cross_entropy_forward(input, target, weight, smoothing, ignore_index, reduction, dtype)[
+        0
+    ]
     return loss if batched or reduction != "none" else loss[0]
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ...backends.triton.device.maths import expm1
+from ...elementwise.triton.maths import expm1
 
 
 @triton.jit

@@ -2,12 +2,9 @@
 
 import torch
 
-from ...backends.plans import widened
-from ...runtime.arguments import FLOATS, dtype_of, number, rounded
+from ...elementwise.define import define_in
+from ...runtime.arguments import FLOATS, dtype_of, number, rounded, widened
 from ...runtime.public import public
-from ...runtime.sources import Sources
-
-define = Sources(__package__).define
 
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
@@ -24,9 +21,11 @@ def slope_from_result(
 
 
 _SCALARS = {"scale": 1.0, "alpha": 1.0, "rate": 1.0}
-_from_input = define("elu", scalars=_SCALARS, derivative=slope)
-_from_result = define(
+_from_input = define_in(__package__, "elu", scalars=_SCALARS, derivative=slope)
+_from_result = define_in(
+    __package__,
     "elu",
+    "elu_from_result",
     scalars=_SCALARS,
     derivative=slope_from_result,
     saves="output",

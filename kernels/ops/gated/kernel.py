@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ...backends.triton.device.maths import normal, sigmoid_and_slope
+from ...elementwise.triton.maths import normal, sigmoid_and_slope
 
 
 @triton.jit

@@ -4,10 +4,8 @@ import math
 
 import torch
 
+from ...elementwise.define import define_in
 from ...runtime.public import public
-from ...runtime.sources import Sources
-
-define = Sources(__package__).define
 
 
 def gelu_slope(x: torch.Tensor) -> torch.Tensor:
@@ -30,11 +28,11 @@ def swiglu_slopes(gate: torch.Tensor, up: torch.Tensor) -> tuple[torch.Tensor, t
 
 
 _GELUS = {
-    "none": define("gelu", derivative=gelu_slope),
-    "tanh": define("gelu_tanh", derivative=gelu_tanh_slope),
+    "none": define_in(__package__, "gelu", derivative=gelu_slope),
+    "tanh": define_in(__package__, "gelu_tanh", derivative=gelu_tanh_slope),
 }
-_silu = define("silu", derivative=silu_slope)
-_swiglu = define("swiglu", inputs=2, derivative=swiglu_slopes)
+_silu = define_in(__package__, "silu", derivative=silu_slope)
+_swiglu = define_in(__package__, "swiglu", inputs=2, derivative=swiglu_slopes)
 
 
 @public

@@ -2,7 +2,7 @@
 
 import triton
 
-from ...backends.triton.device.maths import sigmoid_and_slope
+from ...elementwise.triton.maths import sigmoid_and_slope
 
 
 @triton.jit

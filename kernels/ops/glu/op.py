@@ -3,68 +3,61 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
-from ...backends.plans import Launch, Scalars, Tensors
-from ...runtime import launches, layout
+from ...elementwise import launches
+from ...elementwise.functions import function_in
 from ...runtime.arguments import FLOATS, dtype_of, from_the_end
-from ...runtime.calls import invoke
-from ...runtime.op import Op, Options, Saved, Spec
+from ...runtime.op import op
 from ...runtime.public import public
-from ...runtime.sources import Sources
+from ...runtime.saved import Saved
+from ...runtime.strides import dense_strides, empty_result, stride_order
 
-_sources = Sources(__package__)
+_FORWARD, _BACKWARD = function_in(__package__, "glu"), function_in(__package__, "glu_backward")
 
 
-def halves(tensor: torch.Tensor, dim: int) -> Sequence[torch.Tensor]:
+def halves(tensor: Tensor, dim: int) -> Sequence[Tensor]:
     return tensor.tensor_split(2, dim)
 
 
-class Glu(Op):
-    """input -> a * sigmoid(b). Option: the dimension."""
-
-    batchable = (0,)
-
-    def specs(self, tensors: Tensors, options: Options) -> Sequence[Spec]:
-        (input,), (dim,) = tensors, options
-        shape = list(input.shape)
-        shape[dim] //= 2
-        strides = layout.dense_strides(shape, layout.stride_order(shape, [input.stride()]))
-        return [Spec(shape, strides, input.dtype)]
-
-    def bind(self, backend: str, tensors: Tensors, outputs: Tensors, options: Options) -> Launch:
-        (input,), (dim,) = tensors, options
-        function = _sources.function("glu")
-        launch = launches.elementwise(backend, function, halves(input, dim), outputs, input.dtype)
-        return lambda tensors, scalars: launch((*halves(tensors[0], dim), tensors[1]), scalars)
-
-    def backward(self, saved: Saved, grads: Tensors) -> Tensors:
-        return saved.run(_BACKWARD, (*grads, *saved.tensors), saved.call.options)
+@op(batched=["input"])
+def glu_forward(input: Tensor, dim: int) -> Tensor:
+    shape = list(input.shape)
+    shape[dim] //= 2
+    if input.is_contiguous():
+        return input.new_empty(shape)
+    return input.new_empty_strided(
+        shape, dense_strides(shape, stride_order(shape, [input.stride()]))
+    )
 
 
-class GluBackward(Op):
-    """(grad, input) -> the input's gradient, whose halves are the two outputs of one launch."""
-
-    batchable = (0, 1)
-
-    def specs(self, tensors: Tensors, options: Options) -> Sequence[Spec]:
-        input = tensors[1]
-        return [Spec(input.shape, layout.output_strides(input.shape, [input]), input.dtype)]
-
-    def bind(self, backend: str, tensors: Tensors, outputs: Tensors, options: Options) -> Launch:
-        def operands(grad: torch.Tensor, input: torch.Tensor, result: torch.Tensor) -> Tensors:
-            return grad, *halves(input, options[0]), *halves(result, options[0])
-
-        views, function = operands(*tensors, *outputs), _sources.function("glu_backward")
-        launch = launches.elementwise(backend, function, views[:3], views[3:], outputs[0].dtype)
-        return lambda tensors, scalars: launch(operands(*tensors), scalars)
-
-    def formula(self, tensors: Tensors, scalars: Scalars, options: Options) -> Tensors:
-        grad, (a, b) = tensors[0], halves(tensors[1], options[0])
-        gate = b.sigmoid()
-        return [torch.cat([grad * gate, grad * a * gate * (-b).sigmoid()], options[0])]
+@launches.on_each_backend(glu_forward, _FORWARD)
+def launch_forward(backend: str, out: Tensor, input: Tensor, dim: int) -> None:
+    launches.apply(backend, _FORWARD, halves(input, dim), [out], (), input.dtype)
 
 
-_FORWARD, _BACKWARD = Glu("glu", 1, 1), GluBackward("glu_backward", 2, 1)
+@glu_forward.backward
+def _(saved: Saved, grad: Tensor) -> Tensor:
+    return glu_backward(grad, saved.input, saved.dim)
+
+
+@op(batched=["grad", "input"])
+def glu_backward(grad: Tensor, input: Tensor, dim: int) -> Tensor:
+    """The input's gradient is one tensor, whose halves are the two outputs of one launch."""
+    return empty_result(input.shape, [input], input.dtype)
+
+
+@launches.on_each_backend(glu_backward, _BACKWARD)
+def launch_backward(backend: str, out: Tensor, grad: Tensor, input: Tensor, dim: int) -> None:
+    inputs = (grad, *halves(input, dim))
+    launches.apply(backend, _BACKWARD, inputs, halves(out, dim), (), input.dtype)
+
+
+@glu_backward.formula
+def _(grad: Tensor, input: Tensor, dim: int) -> Tensor:
+    a, b = halves(input, dim)
+    gate = b.sigmoid()
+    return torch.cat([grad * gate, grad * a * gate * (-b).sigmoid()], dim)
 
 
 @public
@@ -79,4 +72,4 @@ def glu(input: torch.Tensor, dim: int = -1) -> torch.Tensor:
             f"Halving dimension must be even, but dimension {dim + input.dim()} is size "
             f"{input.shape[dim]}"
         )
-    return invoke(_FORWARD, (input,), options=(dim,))
+    return glu_forward(input, dim)

@@ -2,18 +2,16 @@
 
 import torch
 
+from ...elementwise.define import define_in
 from ...runtime.public import public
-from ...runtime.sources import Sources
-
-define = Sources(__package__).define
 
 
 def hardswish_slope(x: torch.Tensor) -> torch.Tensor:
     return torch.where(x <= -3, 0, torch.where(x < 3, (x + 1.5) / 3, 1))
 
 
-_hardsigmoid = define("hardsigmoid", piecewise_linear=True)
-_hardswish = define("hardswish", derivative=hardswish_slope)
+_hardsigmoid = define_in(__package__, "hardsigmoid", piecewise_linear=True)
+_hardswish = define_in(__package__, "hardswish", derivative=hardswish_slope)
 
 
 @public

@@ -1,4 +1,4 @@
-// The Huber loss in Metal. The engine does the summing; a missing weight reads as 1.
+// The Huber loss in Metal. The traversal does the summing; a missing weight reads as 1.
 
 float huber(float x, float target, float weight, float delta) {
   float error = fabs(x - target);

@@ -1,4 +1,4 @@
-"""The Huber loss in Triton. The engine does the summing; a missing weight reads as 1."""
+"""The Huber loss in Triton. The traversal does the summing; a missing weight reads as 1."""
 
 import triton
 import triton.language as tl

@@ -2,72 +2,95 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from ...backends.plans import Launch, Scalars, Tensors
-from ...runtime import launches, layout
+from ...elementwise import launches
+from ...elementwise.functions import function_in
+from ...elementwise.ops import empty_gradients
 from ...runtime.arguments import FLOATS, autocasts_to_float32, dtype_of, number
-from ...runtime.calls import invoke
-from ...runtime.elementwise import Backward, summed_to_inputs
-from ...runtime.op import Op, Options, Saved, Spec
+from ...runtime.destinations import invoke
+from ...runtime.op import op
 from ...runtime.public import public
-from ...runtime.sources import Sources
+from ...runtime.saved import Saved
+from ...runtime.strides import Tensors, broadcast_shape, empty_result
 
-_sources = Sources(__package__)
+_FORWARD = function_in(__package__, "huber", scalars=1)
+_BACKWARD = function_in(__package__, "huber_backward", scalars=2)
 _REDUCTIONS = ("none", "mean", "sum")  # In the order of ATen's codes.
 
 
-class Huber(Op):
-    """(input, target, weight) -> loss. Options: the common dtype, the result's, the reduction."""
-
-    def specs(self, tensors: Tensors, options: Options) -> Sequence[Spec]:
-        shape, (_, dtype, reduction) = layout.broadcast_shape(tensors), options
-        if reduction != "none":
-            return [Spec((), (), dtype)]
-        return [Spec(shape, layout.output_strides(shape, tensors[:1]), dtype)]
-
-    def bind(self, backend: str, tensors: Tensors, outputs: Tensors, options: Options) -> Launch:
-        function, (dtype, _, reduction) = _sources.function("huber", 1), options
-        if reduction == "none":
-            return launches.elementwise(backend, function, tensors, outputs, dtype)
-        count = _count(tensors, reduction)
-        return launches.total(backend, function, tensors, outputs[0], dtype, count)
-
-    def backward(self, saved: Saved, grads: Tensors) -> Tensors:
-        dtype, _, reduction = saved.call.options
-        options = (dtype, *saved.gradient_dtypes(), reduction)
-        return summed_to_inputs(saved, saved.run(_BACKWARD, (*grads, *saved.tensors), options))
+@op
+def huber_forward(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    delta: float,
+    reduction: str,
+    dtype: torch.dtype,
+    result_dtype: torch.dtype,
+) -> Tensor:
+    if reduction != "none":
+        return input.new_empty((), dtype=result_dtype)
+    return empty_result(broadcast_shape((input, target, weight)), [input], result_dtype)
 
 
-class HuberBackward(Backward):
-    """After a reduction the gradient is one number. The last option is the reduction."""
-
-    batch = Op.batch  # A batch dimension must not count towards the mean.
-    backward = Op.backward  # Nor may the reduction be lost, so all derivatives use the formula.
-
-    def bind(self, backend: str, tensors: Tensors, outputs: Tensors, options: Options) -> Launch:
-        launch, count = (
-            super().bind(backend, tensors, outputs, options),
-            _count(tensors, options[-1]),
+@launches.on_each_backend(huber_forward, _FORWARD)
+def launch_forward(backend: str, out: Tensor, *args: Any) -> None:
+    *inputs, delta, reduction, dtype, _ = args
+    if reduction == "none":
+        launches.apply(backend, _FORWARD, inputs, [out], [delta], dtype)
+    else:
+        mean = reduction == "mean"
+        launches.cached(
+            launches.bind_total, backend, (*inputs, out), [delta], _FORWARD, dtype, mean
         )
-        return lambda tensors, scalars: launch(tensors, (*scalars, count))
 
-    def formula(self, tensors: Tensors, scalars: Scalars, options: Options) -> Tensors:
-        (grad, x, target, weight), (delta,) = tensors, scalars
-        grad, error = grad / _count(tensors, options[-1]), x - target
-        slope = torch.where(error.abs() < delta, error, error.detach().clamp(-delta, delta))
-        grad_x = grad * slope if weight is None else grad * slope * weight
-        return grad_x, -grad_x, grad * slope * (error - slope / 2)
+
+@huber_forward.backward
+def _(saved: Saved, grad: Tensor) -> Tensors:
+    wanted = [name in saved.needs_grad for name in ("input", "target", "weight")]
+    inputs = saved.input, saved.target, saved.weight
+    return huber_backward(grad, *inputs, saved.delta, saved.reduction, saved.dtype, wanted)
+
+
+@op
+def huber_backward(
+    grad: Tensor,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    delta: float,
+    reduction: str,
+    dtype: torch.dtype,
+    wanted: list[bool],
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """After a reduction, `grad` is one number."""
+    of_input, of_target, of_weight = empty_gradients(grad, (input, target, weight), wanted)
+    return of_input, of_target, of_weight
+
+
+@launches.on_each_backend(huber_backward, _BACKWARD)
+def launch_backward(backend: str, out: Tensors, *args: Any) -> None:
+    *inputs, delta, reduction, dtype, _ = args
+    launches.apply(backend, _BACKWARD, inputs, out, [delta, _count(inputs, reduction)], dtype)
+
+
+@huber_backward.formula
+def _(
+    grad: Tensor, x: Tensor, target: Tensor, weight: Any, delta: float, reduction: str, *rest: Any
+) -> Tensors:
+    grad, error = grad / _count((x, target), reduction), x - target
+    slope = torch.where(error.abs() < delta, error, error.detach().clamp(-delta, delta))
+    grad_x = grad * slope if weight is None else grad * slope * weight
+    grad_weight = (grad * slope * (error - slope / 2)).sum_to_size(x.shape)
+    return grad_x.sum_to_size(x.shape), -grad_x.sum_to_size(target.shape), grad_weight
 
 
 def _count(tensors: Tensors, reduction: str) -> int:
-    return math.prod(layout.broadcast_shape(tensors)) if reduction == "mean" else 1
-
-
-_FORWARD = Huber("huber_loss", 3, 1)
-_BACKWARD = HuberBackward("huber_loss_backward", _sources.function("huber_backward", 2), 3, None)
+    return math.prod(broadcast_shape(tensors)) if reduction == "mean" else 1
 
 
 @public
@@ -102,18 +125,19 @@ def huber_loss(
         if weight.shape != input.shape:
             raise ValueError("Weights and input must have the same size.")
     if input.shape != target.shape:
-        layout.broadcast_shape((input, target))
+        broadcast_shape((input, target))
         warnings.warn(
             f"Using a target size ({target.shape}) that is different to the input size "
             f"({input.shape}). They broadcast, which is often a mistake in a loss.",
             stacklevel=3,
         )
 
-    options = (dtype if dtype == result else torch.promote_types(dtype, result), result, reduction)
+    dtype = dtype if dtype == result else torch.promote_types(dtype, result)
+    args = (input, target, weight, delta, reduction, dtype, result)
     if isinstance(out, torch.Tensor) and reduction != "none" and out.numel() == 1:
-        invoke(_FORWARD, (input, target, weight), (delta,), options, out=out.view(()))
+        invoke(huber_forward, *args, out=out.view(()))
         return out
-    return invoke(_FORWARD, (input, target, weight), (delta,), options, out=out)
+    return invoke(huber_forward, *args, out=out)
 
 
 def _promoted(input: torch.Tensor, other: torch.Tensor) -> torch.dtype:

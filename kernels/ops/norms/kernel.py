@@ -1,96 +1,303 @@
-"""rms_norm and layer_norm in Triton. A missing weight reads as 1, and a missing bias as 0."""
+"""rms_norm and layer_norm in Triton. With CENTRE the mean is subtracted, which makes layer_norm.
+
+A row's moments are (count, mean, correction, m2). The true mean is mean + correction, which is
+finer than one float can hold, and m2 is the sum of the squared deviations from it. Forward saves
+rstd = 1 / sqrt(m2 / n + eps) for backward, and with CENTRE the mean and its correction after it.
+
+A program takes a tile of ROWS rows by BLOCK columns, and computes in FLOAT. helpers.py describes
+`shape` and the strides. The pointer to a tensor that is absent, or not wanted, is None.
+"""
 
 import triton
 import triton.language as tl
 
-from ...backends.triton.device.maths import divide, root
-from ...backends.triton.device.rows import add, row_sum
-
-__all__ = ["add"]
-
-
-@triton.jit
-def inverse_deviation(squares, block):
-    variance = divide(squares, block.length) + block.scalars[0]
-    return divide(tl.full(variance.shape, 1, variance.dtype), root(variance))
-
-
-@triton.jit
-def rms_norm_summarize(inputs, block):
-    return (row_sum(inputs[0] * inputs[0], block),)
+from ...backends.triton.helpers import (
+    column_offset,
+    divide,
+    offset,
+    own_chunk,
+    root,
+    row_length,
+    row_number,
+    row_offset,
+    row_tile,
+)
 
 
 @triton.jit
-def rms_norm_conclude(inputs, block, stats):
-    return (inverse_deviation(stats[0], block),)
+def block_moments(x, mask, count, CENTRE: tl.constexpr):
+    """Return the moments of a block that has `count` columns, and holds 0 in the other lanes."""
+    mean = correction = tl.zeros((x.shape[0], 1), x.dtype)
+    count = mean + count.to(x.dtype)
+    if CENTRE:
+        mean = tl.sum(x, axis=1, keep_dims=True) / count
+        x = tl.where(
+            mask, x - mean, 0
+        )  # Before squaring, or a large mean would swamp the variance.
+        correction = divide(tl.sum(x, axis=1, keep_dims=True), count)
+    m2 = tl.sum(x * x, axis=1, keep_dims=True) - count * correction * correction
+    return count, mean, correction, tl.where(m2 < 0, 0, m2)
 
 
 @triton.jit
-def rms_norm_finish(inputs, block, stats):
-    x, weight, _ = inputs
-    return (x * stats[0] * weight,)
+def statistics(moments, eps, stats_ptr, stats_strides, row, mask, CENTRE: tl.constexpr):
+    """Return (rstd, mean, correction), and save them where `mask` is true."""
+    count, mean, correction, m2 = moments
+    variance = divide(m2, count) + tl.full((), eps, m2.dtype)
+    rstd = divide(tl.full(m2.shape, 1, m2.dtype), root(variance))
+    saved = stats_ptr + row_offset(row, stats_strides)
+    tl.store(saved, rstd, mask)
+    if CENTRE:
+        tl.store(saved + 1, mean, mask)
+        tl.store(saved + 2, correction, mask)
+    return rstd, mean, correction
 
 
 @triton.jit
-def rms_norm_backward_summarize(inputs, block):
-    x, weight, grad, rstd = inputs
-    return (row_sum(grad * weight * (x * rstd), block),)
+def normalize(x, stats, CENTRE: tl.constexpr):
+    rstd, mean, correction = stats
+    return (x - mean - correction) * rstd if CENTRE else x * rstd
 
 
 @triton.jit
-def rms_norm_backward_finish(inputs, block, stats):
-    x, weight, grad, rstd = inputs
-    unit = x * rstd
-    return rstd * (grad * weight - unit * (stats[0] / block.length)), grad * unit, grad
+def load_parameter(pointer, column, shape, strides, FLOAT: tl.constexpr):
+    """Load the weight or the bias, which all rows share."""
+    mask = column < row_length(shape)
+    return tl.load(pointer + column_offset(column, shape, strides), mask, other=0).to(FLOAT)
 
 
 @triton.jit
-def layer_norm_summarize(inputs, block):
-    """Return (count, mean, rest, squares). The true mean is mean + rest, finer than one float."""
-    x = inputs[0]
-    count = tl.full((block.live.shape[0], 1), block.count, x.dtype)
-    mean = row_sum(x, block) / tl.maximum(count, 1)
-    centred = x - mean  # Subtract before squaring: a large mean would swamp the variance.
-    rest = divide(row_sum(centred, block), tl.maximum(count, 1))
-    squares = row_sum(centred * centred, block) - count * rest * rest
-    return count, mean, rest, tl.where(squares < 0, 0, squares)
+def norm_fits(
+    x_ptr, y_ptr, stats_ptr, weight_ptr, bias_ptr, shape,
+    x_strides, y_strides, stats_strides, weight_strides, bias_strides, eps: tl.float64,
+    CENTRE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, FLOAT: tl.constexpr,
+):  # fmt: skip
+    """Rows that fit in a block stay in registers from the load to the store."""
+    row, row_exists = row_tile(tl.program_id(0), shape, ROWS)
+    column, n = tl.arange(0, BLOCK)[None, :], row_length(shape)
+    mask = row_exists & (column < n)
+    x = tl.load(x_ptr + offset(row, column, shape, x_strides), mask, other=0).to(FLOAT)
+
+    moments = block_moments(x, mask, n, CENTRE)
+    stats = statistics(moments, eps, stats_ptr, stats_strides, row, row_exists, CENTRE)
+
+    y = normalize(x, stats, CENTRE)
+    if weight_ptr is not None:
+        y *= load_parameter(weight_ptr, column, shape, weight_strides, FLOAT)
+    if bias_ptr is not None:
+        y += load_parameter(bias_ptr, column, shape, bias_strides, FLOAT)
+    tl.store(y_ptr + offset(row, column, shape, y_strides), y, mask)
 
 
 @triton.jit
-def layer_norm_merge(a, b):
-    """Join two stretches: the gap between their means adds to the squared deviations."""
-    count = a[0] + b[0]
-    gap = (b[1] - a[1]) + (b[2] - a[2])
-    rest = a[2] + gap * (b[0] / count)
-    mean = a[1] + rest
-    return count, mean, rest - (mean - a[1]), a[3] + b[3] + gap * (a[0] * b[0] / count) * gap
+def combine(a, b):
+    """Chan's rule for the moments of two blocks: the gap between their means adds to m2."""
+    count_a, mean_a, correction_a, m2_a = a
+    count_b, mean_b, correction_b, m2_b = b
+    # No elements have no mean. Lend them b's, so that the gap is zero.
+    mean_a = tl.where(count_a == 0, mean_b, mean_a)
+    correction_a = tl.where(count_a == 0, correction_b, correction_a)
+    count = count_a + count_b
+    gap = (mean_b - mean_a) + (correction_b - correction_a)
+    step = correction_a + gap * (count_b / count)
+    mean = mean_a + step
+    return (
+        count,
+        mean,
+        step - (mean - mean_a),
+        m2_a + m2_b + gap * (count_a * count_b / count) * gap,
+    )
 
 
 @triton.jit
-def layer_norm_conclude(inputs, block, stats):
-    _, mean, rest, squares = stats
-    return inverse_deviation(squares, block), mean, rest
+def reduce_chunk(
+    x_ptr, shape, x_strides, chunk, CENTRE: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr, FLOAT: tl.constexpr,
+):  # fmt: skip
+    """The first pass: return the moments of this program's chunk, which may be the whole row."""
+    row, row_exists = row_tile(tl.program_id(0), shape, ROWS)
+    n, zero = row_length(shape), tl.zeros((ROWS, 1), FLOAT)
+    first, last = own_chunk(chunk, n)
+    moments = zero, zero, zero, zero
+    for start in tl.range(first, last, BLOCK, num_stages=STAGES):
+        column = start + tl.arange(0, BLOCK)[None, :]
+        mask = row_exists & (column < n)
+        x = tl.load(x_ptr + offset(row, column, shape, x_strides), mask, other=0).to(FLOAT)
+        moments = combine(moments, block_moments(x, mask, tl.minimum(n - start, BLOCK), CENTRE))
+    return moments
 
 
 @triton.jit
-def layer_norm_finish(inputs, block, stats):
-    x, weight, bias = inputs
-    rstd, mean, rest = stats
-    return ((x - mean - rest) * rstd * weight + bias,)
+def norm_partials(
+    x_ptr, partials_ptr, shape, x_strides, chunk, CENTRE: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr, FLOAT: tl.constexpr,
+):  # fmt: skip
+    """For rows that are split across programs: store each chunk's moments."""
+    moments = reduce_chunk(x_ptr, shape, x_strides, chunk, CENTRE, ROWS, BLOCK, STAGES, FLOAT)
+    row, row_exists = row_tile(tl.program_id(0), shape, ROWS)
+    partial = partials_ptr + 4 * (row_number(row, shape) * tl.num_programs(1) + tl.program_id(1))
+    for k in tl.static_range(4):
+        tl.store(partial + k, moments[k], row_exists)
 
 
 @triton.jit
-def layer_norm_backward_summarize(inputs, block):
-    x, weight, grad, rstd, mean, rest = inputs
-    unit, h = (x - mean - rest) * rstd, grad * weight + 0.0
-    return row_sum(h, block), row_sum(h * unit, block)
+def combine_chunks(partial, exists):
+    """Chan's rule for all of a row's chunks at once."""
+    counts, means = tl.load(partial, exists, other=0), tl.load(partial + 1, exists, other=0)
+    corrections, m2s = tl.load(partial + 2, exists, other=0), tl.load(partial + 3, exists, other=0)
+    count = tl.sum(counts, axis=1, keep_dims=True)
+    mean = tl.sum(counts * means, axis=1, keep_dims=True) / count
+    gaps = means - mean + corrections
+    correction = divide(tl.sum(counts * gaps, axis=1, keep_dims=True), count)
+    gaps -= correction
+    return count, mean, correction, tl.sum(m2s + counts * gaps * gaps, axis=1, keep_dims=True)
 
 
 @triton.jit
-def layer_norm_backward_finish(inputs, block, stats):
-    x, weight, grad, rstd, mean, rest = inputs
-    unit = (x - mean - rest) * rstd
-    shift, scale = stats[0] / block.length, stats[1] / block.length
-    # Adding 0 rounds h as the sum did. Fused into the subtraction, it would not cancel `shift`.
-    h = grad * weight + 0.0
-    return rstd * (h - shift - unit * scale), grad * unit, grad
+def norm_loop(
+    x_ptr, y_ptr, stats_ptr, weight_ptr, bias_ptr, partials_ptr, shape,
+    x_strides, y_strides, stats_strides, weight_strides, bias_strides, eps: tl.float64, chunk,
+    CENTRE: tl.constexpr, SPLITS: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr, FLOAT: tl.constexpr,
+):  # fmt: skip
+    """Longer rows are read twice. If they are split, norm_partials has made the first pass."""
+    row, row_exists = row_tile(tl.program_id(0), shape, ROWS)
+    if partials_ptr is None:
+        moments = reduce_chunk(x_ptr, shape, x_strides, chunk, CENTRE, ROWS, BLOCK, STAGES, FLOAT)
+    else:
+        split = tl.arange(0, SPLITS)[None, :]
+        partial = partials_ptr + 4 * (row_number(row, shape) * tl.num_programs(1) + split)
+        moments = combine_chunks(partial, row_exists & (split < tl.num_programs(1)))
+    saves = row_exists & (tl.program_id(1) == 0)
+    stats = statistics(moments, eps, stats_ptr, stats_strides, row, saves, CENTRE)
+
+    n = row_length(shape)
+    first, last = own_chunk(chunk, n)
+    blocks = tl.cdiv(last - first, BLOCK)
+    # Backwards, because the end of the row is the part that the cache still holds.
+    for step in tl.range(0, blocks, num_stages=STAGES):
+        column = first + (blocks - 1 - step) * BLOCK + tl.arange(0, BLOCK)[None, :]
+        mask = row_exists & (column < n)
+        x = tl.load(x_ptr + offset(row, column, shape, x_strides), mask).to(FLOAT)
+        y = normalize(x, stats, CENTRE)
+        if weight_ptr is not None:
+            y *= load_parameter(weight_ptr, column, shape, weight_strides, FLOAT)
+        if bias_ptr is not None:
+            y += load_parameter(bias_ptr, column, shape, bias_strides, FLOAT)
+        tl.store(y_ptr + offset(row, column, shape, y_strides), y, mask)
+
+
+@triton.jit
+def load_tile(
+    inputs, shape, strides, row, row_exists, column, CENTRE: tl.constexpr, FLOAT: tl.constexpr
+):
+    """Return what backward works with: rstd, the normalized input x_hat, dy, and h = dy * weight."""
+    x_ptr, dy_ptr, stats_ptr, weight_ptr = inputs
+    x_strides, dy_strides, stats_strides, weight_strides = strides
+    mask = row_exists & (column < row_length(shape))
+    x = tl.load(x_ptr + offset(row, column, shape, x_strides), mask, other=0).to(FLOAT)
+    dy = tl.load(dy_ptr + offset(row, column, shape, dy_strides), mask, other=0).to(FLOAT)
+    saved = stats_ptr + row_offset(row, stats_strides)
+    rstd = tl.load(saved, row_exists, other=0)
+    if CENTRE:
+        x = x - tl.load(saved + 1, row_exists, other=0) - tl.load(saved + 2, row_exists, other=0)
+    h = dy
+    if weight_ptr is not None:
+        # Adding 0 rounds the product here. Fused into `h - mean(h)`, it would stay unrounded there
+        # and rounded in the mean, and a row of one element would not get a gradient of exactly 0.
+        h = dy * load_parameter(weight_ptr, column, shape, weight_strides, FLOAT) + 0.0
+    return rstd, tl.where(mask, x * rstd, 0), dy, h
+
+
+@triton.jit
+def input_gradient(rstd, x_hat, h, sum_h, sum_h_x_hat, n, CENTRE: tl.constexpr):
+    """Remove from h its parts along x_hat and along the constant row, and scale what is left."""
+    if CENTRE:
+        h -= sum_h / n
+    return rstd * (h - x_hat * (sum_h_x_hat / n))
+
+
+@triton.jit
+def norm_backward_fits(
+    inputs, dx_ptr, dweight_ptr, dbias_ptr, shape, strides, dx_strides, tiles, CENTRE: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr, FLOAT: tl.constexpr,
+):  # fmt: skip
+    """Rows that fit. `inputs` points to x, dy, the statistics and the weight, with `strides`.
+
+    Each of P programs takes every P-th tile, and keeps its sums for the weight and the bias in
+    registers. They go to its own row of dweight and dbias, and sum_partials adds up those P rows.
+    """
+    column, n = tl.arange(0, BLOCK)[None, :], row_length(shape)
+    dweight, dbias = tl.zeros((ROWS, BLOCK), FLOAT), tl.zeros((ROWS, BLOCK), FLOAT)
+    # num_stages starts the next tiles' loads while this one is being worked on.
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
+        row, row_exists = row_tile(tile, shape, ROWS)
+        rstd, x_hat, dy, h = load_tile(
+            inputs, shape, strides, row, row_exists, column, CENTRE, FLOAT
+        )
+        if dx_ptr is not None:
+            sum_h = tl.sum(h, axis=1, keep_dims=True)
+            sum_h_x_hat = tl.sum(h * x_hat, axis=1, keep_dims=True)
+            dx = input_gradient(rstd, x_hat, h, sum_h, sum_h_x_hat, n, CENTRE)
+            tl.store(dx_ptr + offset(row, column, shape, dx_strides), dx, row_exists & (column < n))
+        dweight += dy * x_hat
+        dbias += dy
+    own = tl.program_id(0) * n + column
+    if dweight_ptr is not None:
+        tl.store(dweight_ptr + own, tl.sum(dweight, axis=0, keep_dims=True), column < n)
+    if dbias_ptr is not None:
+        tl.store(dbias_ptr + own, tl.sum(dbias, axis=0, keep_dims=True), column < n)
+
+
+@triton.jit
+def norm_backward_partials(
+    inputs, partials_ptr, shape, strides, chunk, CENTRE: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr, FLOAT: tl.constexpr,
+):  # fmt: skip
+    """The first pass over longer rows goes along them: store each chunk's two sums."""
+    row, row_exists = row_tile(tl.program_id(0), shape, ROWS)
+    first, last = own_chunk(chunk, row_length(shape))
+    sum_h, sum_h_x_hat = tl.zeros((ROWS, 1), FLOAT), tl.zeros((ROWS, 1), FLOAT)
+    for start in tl.range(first, last, BLOCK, num_stages=STAGES):
+        column = start + tl.arange(0, BLOCK)[None, :]
+        _, x_hat, _, h = load_tile(inputs, shape, strides, row, row_exists, column, CENTRE, FLOAT)
+        if CENTRE:
+            sum_h += tl.sum(h, axis=1, keep_dims=True)
+        sum_h_x_hat += tl.sum(h * x_hat, axis=1, keep_dims=True)
+    partial = partials_ptr + 2 * (row_number(row, shape) * tl.num_programs(1) + tl.program_id(1))
+    tl.store(partial, sum_h, row_exists)
+    tl.store(partial + 1, sum_h_x_hat, row_exists)
+
+
+@triton.jit
+def norm_backward_columns(
+    inputs, dx_ptr, dweight_ptr, dbias_ptr, partials_ptr, shape, strides, dx_strides, tiles, splits,
+    CENTRE: tl.constexpr, SPLITS: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, FLOAT: tl.constexpr,
+):  # fmt: skip
+    """The second pass goes down a block of columns, so that their sums can stay in registers.
+
+    Along the grid's second axis, programs share out the tiles as in norm_backward_fits.
+    """
+    n, split = row_length(shape), tl.arange(0, SPLITS)[None, :]
+    column = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    dweight, dbias = tl.zeros((1, BLOCK), FLOAT), tl.zeros((1, BLOCK), FLOAT)
+    for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
+        row, row_exists = row_tile(tile, shape, ROWS)
+        rstd, x_hat, dy, h = load_tile(
+            inputs, shape, strides, row, row_exists, column, CENTRE, FLOAT
+        )
+        if dx_ptr is not None:
+            partial = partials_ptr + 2 * (row_number(row, shape) * splits + split)
+            exists = row_exists & (split < splits)
+            sum_h = tl.sum(tl.load(partial, exists, other=0), axis=1, keep_dims=True)
+            sum_h_x_hat = tl.sum(tl.load(partial + 1, exists, other=0), axis=1, keep_dims=True)
+            dx = input_gradient(rstd, x_hat, h, sum_h, sum_h_x_hat, n, CENTRE)
+            tl.store(dx_ptr + offset(row, column, shape, dx_strides), dx, row_exists & (column < n))
+        dweight += tl.sum(dy * x_hat, axis=0, keep_dims=True)
+        dbias += tl.sum(dy, axis=0, keep_dims=True)
+    own = tl.program_id(1) * n + column
+    if dweight_ptr is not None:
+        tl.store(dweight_ptr + own, dweight, column < n)
+    if dbias_ptr is not None:
+        tl.store(dbias_ptr + own, dbias, column < n)

@@ -2,18 +2,22 @@
 
 import torch
 
-from ...backends.plans import INTEGERS, widened
-from ...runtime.arguments import FLOATS, dtype_of, rounded
+from ...elementwise.define import define_in
+from ...runtime.arguments import FLOATS, INTEGERS, dtype_of, rounded, widened
 from ...runtime.public import public
-from ...runtime.sources import Sources
-
-define = Sources(__package__).define
 
 _NUMBERS = FLOATS | INTEGERS - {torch.bool}
 _SLOPE = {"negative_slope": 0.01}
-_relu = define("relu", piecewise_linear=True, saves="output", dtypes=_NUMBERS)
-_leaky_relu = define("leaky_relu", scalars=_SLOPE, piecewise_linear=True)
-_leaky_from_result = define("leaky_relu", scalars=_SLOPE, piecewise_linear=True, saves="output")
+_relu = define_in(__package__, "relu", piecewise_linear=True, saves="output", dtypes=_NUMBERS)
+_leaky_relu = define_in(__package__, "leaky_relu", scalars=_SLOPE, piecewise_linear=True)
+_leaky_from_result = define_in(
+    __package__,
+    "leaky_relu",
+    "leaky_relu_from_result",
+    scalars=_SLOPE,
+    piecewise_linear=True,
+    saves="output",
+)
 
 
 @public

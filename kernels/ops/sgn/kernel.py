@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ...backends.triton.device.maths import divide, root
+from ...backends.triton.helpers import divide, root
 
 
 @triton.jit

@@ -1,58 +1,48 @@
 """sgn, for real and complex tensors."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
+from torch import Tensor
 
-from ...backends.plans import Scalars, Tensors
+from ...elementwise.functions import function_in
+from ...elementwise.launches import DTYPES
+from ...elementwise.ops import differentiable_op, forward_op
 from ...runtime.arguments import dtype_of
-from ...runtime.calls import invoke
-from ...runtime.elementwise import Backward, Broadcasting, Elementwise
-from ...runtime.op import Options, Saved
+from ...runtime.destinations import invoke
 from ...runtime.public import public
-from ...runtime.sources import Sources
+from ...runtime.saved import Saved
 
-_sources = Sources(__package__)
+_real = forward_op(function_in(__package__, "sgn_real"), "sgn_real", inputs=1)
+_real.save(lambda *args: {})
+_real.definition.jvp = lambda saved, tangent: torch.zeros_like(tangent)
 
 
-class RealSign(Broadcasting):
+@_real.backward
+def _(saved: Saved, grad: Tensor) -> Tensor:
     """A step has slope 0, so its gradient is one zero seen through strides of 0."""
-
-    keeps_input = False
-
-    def keep(self, tensors: Tensors, outputs: Tensors) -> Tensors:
-        return ()
-
-    def backward(self, saved: Saved, grads: Tensors) -> Tensors:
-        return [grads[0].new_zeros(()).expand(grads[0].shape)]
-
-    def tangents(self, saved: Saved, tangents: Tensors, outputs: Sequence[Any]) -> Tensors:
-        return [torch.zeros_like(tangents[0])]
+    return grad.new_zeros(()).expand(grad.shape)
 
 
-class ComplexSignBackward(Backward):
-    """The Jacobian is a symmetric 2 x 2 matrix, so this kernel serves forward mode as well."""
-
-    def formula(self, tensors: Tensors, scalars: Scalars, options: Options) -> Tensors:
-        grad, z = tensors
-        away = torch.where(z == 0, 1, z)
-        unit = away / away.abs()
-        return [torch.where(z == 0, 0, 1j * unit * (unit.conj() * grad).imag / away.abs())]
+def complex_gradient(grad: Tensor, z: Tensor) -> list[Tensor]:
+    away = torch.where(z == 0, 1, z)
+    unit = away / away.abs()
+    return [torch.where(z == 0, 0, 1j * unit * (unit.conj() * grad).imag / away.abs())]
 
 
-_REAL = RealSign("sgn_real", _sources.function("sgn_real"), 1, 1)
-_COMPLEX = Elementwise(
-    _sources.function("sgn_complex"),
-    ComplexSignBackward("sgn_complex_backward", _sources.function("sgn_complex_backward"), 1, None),
+# The Jacobian is a symmetric 2 x 2 matrix, so the backward kernel serves forward mode as well.
+_complex = differentiable_op(
+    function_in(__package__, "sgn_complex"),
+    function_in(__package__, "sgn_complex_backward"),
+    "sgn_complex",
+    formula=complex_gradient,
 )
 
 
-def _sgn(input: torch.Tensor, inplace: bool, out: torch.Tensor | None) -> torch.Tensor:
-    dtype = dtype_of("sgn", input)
+def _sgn(input: Tensor, inplace: bool, out: Tensor | None) -> Tensor:
+    dtype = dtype_of("sgn", input, DTYPES)
     if out is not None and dtype_of("sgn", out) != dtype:
         raise RuntimeError(f"sgn: Found dtype {out.dtype} for out but expected {dtype}")
-    return invoke(_COMPLEX if dtype.is_complex else _REAL, (input,), (), (dtype,), inplace, out)
+    op = _complex if dtype.is_complex else _real
+    return invoke(op, input, dtype, inplace=inplace, out=out, saves_input=dtype.is_complex)
 
 
 @public

@@ -2,14 +2,14 @@
 
 import torch
 
+from ...elementwise.define import define_in
 from ...runtime.arguments import FLOATS, dtype_of, number, rounded
 from ...runtime.public import public
-from ...runtime.sources import Sources
-
-define = Sources(__package__).define
 
 _hardshrink, _softshrink = (
-    define(name, scalars={"lambd": 0.5}, backward="shrink_backward", piecewise_linear=True)
+    define_in(
+        __package__, name, scalars={"lambd": 0.5}, backward="shrink_backward", piecewise_linear=True
+    )
     for name in ("hardshrink", "softshrink")
 )
 

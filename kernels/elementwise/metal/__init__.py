@@ -1,0 +1,1 @@
+"""The elementwise traversals in Metal."""

@@ -1,0 +1,210 @@
+"""The launches of the norms: see the tensors as rows, choose the regime, and start its kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...backends import metal, triton
+from ...runtime.strides import Tensors
+from .. import tiling
+from ..rows import Rows, as_rows, or_else
+from ..tiling import GROUP, cdiv, for_metal, for_triton, power_of_2
+
+kernel = triton.load(__package__, "kernel")
+SOURCE = metal.read(__package__, "kernel.metal")
+T = {
+    "resident": 2,
+    "per_warp": 512,
+    "area": 4096,
+    "col_rows": 4,
+    "col_area": 4096,
+    "col_per_warp": 1024,
+    "col_programs": 4,
+}
+
+
+def _last(dims: int, x: Tensor) -> range:
+    return range(x.dim() - dims, x.dim())
+
+
+def _backward_rows(dx: Any, x: Tensor, weight: Any, dy: Tensor, stats: Tensor, dims: int) -> Rows:
+    return as_rows(_last(dims, x), (dx if dx is not None else x, x, dy), [stats], [weight])
+
+
+def _cleared(x: Tensor, *gradients: Tensor | None) -> bool:
+    """With no rows, the gradients of the weight and the bias are sums of nothing."""
+    if x.numel():
+        return False
+    for gradient in gradients:
+        if gradient is not None:
+            gradient.zero_()
+    return True
+
+
+def triton_forward(
+    out: Tensors, x: Tensor, weight: Any, bias: Any, dims: int, eps: float, centre: bool, *_: Any
+) -> None:
+    if not x.numel():
+        return
+    y, stats = out
+    rows = as_rows(_last(dims, x), (x, y), [stats], (weight, bias))
+    loaded = sum(t.itemsize for t in (x, weight, bias) if t is not None)
+    plan = for_triton(rows, stats.dtype, loaded, triton.gpu())
+    grid, tensors, options = (plan.tiles, plan.splits), (x, y, stats, weight, bias), plan.options
+    if plan.fits:
+        kernel.norm_fits[grid](*tensors, rows.shape, *rows.strides, eps, centre, **options)
+        return
+    partials = None
+    if plan.splits > 1:
+        partials = stats.new_empty(rows.count, plan.splits, 4)
+        kernel.norm_partials[grid](
+            x, partials, rows.shape, rows.strides[0], plan.chunk, centre, **options
+        )
+    splits = power_of_2(plan.splits)
+    kernel.norm_loop[grid](
+        *tensors, partials, rows.shape, *rows.strides, eps, plan.chunk, centre, splits, **options
+    )
+
+
+def triton_backward(
+    out: Tensors,
+    x: Tensor,
+    weight: Any,
+    dy: Tensor,
+    stats: Tensor,
+    dims: int,
+    eps: float,
+    centre: bool,
+    *_: Any,
+) -> None:
+    dx, dweight, dbias = out
+    if _cleared(x, dweight, dbias):
+        return
+    rows, gpu = _backward_rows(dx, x, weight, dy, stats, dims), triton.gpu()
+    inputs, dx_strides, strides = (x, dy, stats, weight), rows.strides[0], rows.strides[1:]
+    sums_columns = dweight is not None or dbias is not None
+    loaded = sum(t.itemsize for t in (x, dy, weight) if t is not None)
+    # The sums for the weight and the bias take as many registers as x and dy.
+    plan = for_triton(rows, stats.dtype, loaded, gpu, 8192 if sums_columns else 16384, passes=1)
+
+    if plan.fits:
+        height, block = plan.options["ROWS"], plan.options["BLOCK"]
+        tiles, options = tiling.tile(rows, height, block, T["per_warp"] if sums_columns else 1024)
+        # Few programs, which all stay resident, leave few partial sums.
+        programs = min(tiles, T["resident"] * gpu.processors) if sums_columns else tiles
+        options["STAGES"] = tiling.stages(height * block * loaded, gpu) if sums_columns else 1
+        sums = [_sums_for(gradient, programs, stats) for gradient in (dweight, dbias)]
+        kernel.norm_backward_fits[(programs,)](
+            inputs, dx, *sums, rows.shape, strides, dx_strides, tiles, centre,
+            FLOAT=plan.options["FLOAT"], **options,
+        )  # fmt: skip
+    else:
+        partials = stats.new_empty(rows.count, plan.splits, 2)
+        if dx is not None:
+            kernel.norm_backward_partials[plan.tiles, plan.splits](
+                inputs, partials, rows.shape, strides, plan.chunk, centre, **plan.options
+            )
+        height = max(tiling.least_height(rows), T["col_rows"])
+        block = T["col_area"] // height
+        (tiles, options), blocks = (
+            tiling.tile(rows, height, block, T["col_per_warp"]),
+            cdiv(rows.length, block),
+        )
+        programs = min(tiles, cdiv(T["col_programs"] * gpu.processors, blocks))
+        sums = [_sums_for(gradient, programs, stats) for gradient in (dweight, dbias)]
+        kernel.norm_backward_columns[blocks, programs](
+            inputs, dx, *sums, partials, rows.shape, strides, dx_strides, tiles, plan.splits, centre,
+            power_of_2(plan.splits), FLOAT=plan.options["FLOAT"], **options,
+        )  # fmt: skip
+    for partial_sums, gradient in zip(sums, (dweight, dbias), strict=True):
+        if partial_sums is not gradient:
+            tiling.sum_partials(partial_sums, gradient)
+
+
+def _sums_for(gradient: Any, programs: int, like: Tensor) -> Any:
+    """Return a row of partial sums for each program. A lone program writes the gradient itself."""
+    if gradient is None or programs == 1:
+        return gradient
+    return like.new_empty(programs, gradient.numel())
+
+
+def metal_forward(
+    out: Tensors, x: Tensor, weight: Any, bias: Any, dims: int, eps: float, centre: bool, *_: Any
+) -> None:
+    if not x.numel():
+        return
+    y, stats = out
+    rows = as_rows(_last(dims, x), (x, y), [stats], (weight, bias))
+    layouts, threads = rows.layouts, for_metal(rows.count, rows.length)
+    flags = [int(flag) for flag in (centre, weight is not None, bias is not None, False)]
+    weight = or_else(weight, x)
+    bias = or_else(bias, weight)
+    library = metal.library(SOURCE, In=x.dtype, Out=y.dtype, Weight=weight.dtype, Bias=bias.dtype)
+    tensors, grid = (x, y, stats, weight, bias), threads.grid(rows.count * threads.splits)
+    if threads.fits:
+        library.norm_fits(
+            *tensors, *layouts, flags, eps, rows.count, rows.length, threads.width, **grid
+        )
+        return
+    partials = stats.new_empty(rows.count, threads.splits, 4)
+    sizes = rows.length, threads.splits, threads.chunk
+    if threads.splits > 1:
+        library.norm_partials(x, partials, layouts[0], flags, *sizes, **grid)
+    library.norm_loop(*tensors, partials, *layouts, flags, eps, *sizes, **grid)
+
+
+def metal_backward(
+    out: Tensors,
+    x: Tensor,
+    weight: Any,
+    dy: Tensor,
+    stats: Tensor,
+    dims: int,
+    eps: float,
+    centre: bool,
+    *_: Any,
+) -> None:
+    dx, dweight, dbias = out
+    if _cleared(x, dweight, dbias):
+        return
+    rows = _backward_rows(dx, x, weight, dy, stats, dims)
+    (dx_layout, *layouts), count, n = rows.layouts, rows.count, rows.length
+    flags = [int(flag) for flag in (centre, weight is not None, False, dx is not None)]
+    inputs, threads = (x, dy, stats, or_else(weight, x)), for_metal(count, n)
+
+    def library(weight_dtype: torch.dtype = inputs[3].dtype) -> Any:
+        return metal.library(
+            SOURCE, In=x.dtype, Out=dy.dtype, Weight=weight_dtype, Bias=weight_dtype
+        )
+
+    def sum_partials(partials: Tensor, total: Tensor) -> Tensor:
+        adders = for_metal(total.numel(), len(partials))
+        sizes = len(partials), total.numel(), adders.width
+        library(total.dtype).sum_partials(partials, total, *sizes, **adders.grid(total.numel()))
+        return total
+
+    teams = min(count, cdiv(tiling.ENOUGH_GROUPS * GROUP, threads.width if threads.fits else n))
+    outputs = or_else(dx, x), stats.new_empty(teams, n), stats.new_empty(teams, n)
+    if threads.fits:
+        library().norm_backward_fits(
+            *inputs, *outputs, *layouts, dx_layout, flags, count, n, teams, threads.width,
+            **threads.grid(teams),
+        )  # fmt: skip
+    else:
+        row_sums = stats.new_empty(threads.splits, count, 2)
+        if dx is not None:
+            sizes, grid = (
+                (count, n, threads.splits, threads.chunk),
+                threads.grid(count * threads.splits),
+            )
+            library().norm_backward_partials(*inputs, row_sums, *layouts, flags, *sizes, **grid)
+            if threads.splits > 1:
+                row_sums = sum_partials(row_sums, stats.new_empty(count, 2))
+        library().norm_backward_columns(
+            *inputs, *outputs, row_sums, *layouts, dx_layout, flags, count, n, teams,
+            threads=(n, teams), group_size=(GROUP, 1),
+        )  # fmt: skip
+    for partials, gradient in zip(outputs[1:], (dweight, dbias), strict=True):
+        if gradient is not None:
+            sum_partials(partials, gradient)

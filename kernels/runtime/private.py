@@ -1,0 +1,96 @@
+"""Every private API of PyTorch's that the package uses.
+
+A release of PyTorch may change any of them. tests/test_private_apis.py tries each one, and fails
+if another module reaches for one.
+"""
+
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._prims_common import suggest_memory_format as suggest_memory_format
+from torch.autograd import forward_ad
+from torch.fx.experimental.symbolic_shapes import guard_scalar as guard_scalar
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# True for a tensor that is not plain memory (fake, meta, batched), and under a dispatch mode.
+is_wrapped = torch._C._dispatch_isTensorSubclassLike
+in_transform = torch._C._are_functorch_transforms_active
+in_jit_trace = torch._C._is_tracing
+below_autograd = torch._C._AutoDispatchBelowAutograd
+
+any_autocast_enabled = torch._C._is_any_autocast_enabled  # It does not look at MPS.
+without_autocast = torch._C._DisableAutocast
+
+is_zero_tensor = torch.Tensor._is_zerotensor  # A zero tensor has a shape, and no storage.
+zero_tensor = torch._efficientzerotensor
+negated_view = torch._neg_view
+
+
+def changing_zero_tensors() -> AbstractContextManager[Any]:
+    """Lift the rule that a zero tensor is immutable."""
+    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.ZeroTensor)
+    return torch._C._ExcludeDispatchKeyGuard(keys)
+
+
+def in_forward_mode() -> bool:
+    """Say whether tensors may carry tangents."""
+    return forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
+
+
+def forward_mode_depth() -> int:
+    """Count the calls of `torch.func.jvp` that are in progress."""
+    transforms = torch._C._functorch.get_interpreter_stack() or []
+    return sum(t.key() == torch._C._functorch.TransformType.Jvp for t in transforms)
+
+
+def has_autocast_rule(aten_name: str, device_type: str) -> bool:
+    """Say whether autocast changes the dtype in which PyTorch runs this op of its own."""
+    key = f"Autocast{device_type.upper()}"
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{aten_name}", key)
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Return the tensor of which this one is a view, if it is one."""
+    return tensor._base
+
+
+def is_ordinary_view(view: torch.Tensor) -> bool:
+    """Say whether autograd allows this view to be written in place."""
+    autograd = torch._C._autograd
+    return autograd._get_creation_meta(view) == autograd.CreationMeta.DEFAULT
+
+
+def checkpoint_frame() -> Any:
+    """Return the state of the innermost non-reentrant checkpoint, with its `recompute_fn`."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    if not hooks or "_checkpoint_hook" not in getattr(hooks[0], "__qualname__", ""):
+        return None
+    return inspect.getclosurevars(hooks[0]).nonlocals["frame"]
+
+
+def never_compiled(function: Callable[P, R]) -> Callable[P, R]:
+    """Keep Dynamo out of `function` and all that it calls, when it has given up on a caller.
+
+    `torch.compiler.disable` does the same with a wrapper, which every call would pay for.
+    """
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    return function
+
+
+def set_inductor_processes(count: int) -> None:
+    """Set how many processes Inductor compiles in."""
+    from torch._inductor import config
+
+    config.compile_threads = count
+
+
+def stop_allocating_to_pool(pool: Any) -> None:
+    """Take the CUDA allocator out of a graph's memory pool, after a capture that failed."""
+    torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
