@@ -29,7 +29,7 @@ lint: $(READY)
 
 # For one chapter: make refresh NOTEBOOKS=chapters/relu.ipynb
 refresh: $(READY)
-	$(BIN)/python -m kernels.book.refresh $(NOTEBOOKS)
+	$(BIN)/python -m op_by_op.book.refresh $(NOTEBOOKS)
 
 setup: $(READY)
 
@@ -39,7 +39,8 @@ $(BIN)/python:
 		echo "Name another, as in: make $(MAKECMDGOALS) PYTHON=python3.12" >&2; exit 1; }
 	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
 
-# transformers, which only the tests use, brings a package that is also imported as `kernels`.
+# transformers, which only the tests use, brings Hugging Face's `kernels`. That is removed, so that
+# `import kernels` is this package here.
 $(READY): requirements.txt pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -r requirements.txt
 	$(BIN)/python -m pip uninstall --yes --quiet kernels

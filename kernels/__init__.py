@@ -1,5 +1,11 @@
 """Op by Op: PyTorch operators as Triton and Metal kernels. Only these names are public."""
 
+if __name__ == "kernels":
+    from .alias import redirect
+
+    # Found by the folder's name. This module is thrown away, and imports the rest from `op_by_op`.
+    __spec__, __package__ = redirect(), "op_by_op"
+
 from .backends.metal import compile_metal
 from .bench import benchmark
 from .checking import check

@@ -1,4 +1,4 @@
-"""The command line: `python -m kernels check`, `bench` and `book`."""
+"""The command line: `python -m op_by_op check`, `bench` and `book`."""
 
 import argparse
 import sys

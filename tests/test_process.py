@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from op_table import BACKENDS
 
-from kernels.__main__ import main
+from op_by_op.__main__ import main
 
 ROOT = Path(__file__).parent.parent
 USE = """
@@ -39,8 +39,8 @@ import sys, torch, triton.language
 torch.optim.SGD([torch.zeros(1, requires_grad=True)])
 from vendor import fast
 use(fast)
-assert "kernels" not in sys.modules
-import kernels
+assert "kernels" not in sys.modules and "op_by_op" not in sys.modules
+import op_by_op as kernels
 for package in (fast, kernels):
     for name in package.available_backends():
         with package.backend(name):
@@ -57,10 +57,10 @@ def test_importing_loads_little_and_compiles_nothing(tmp_path):
 import sys, torch
 events = []
 sys.addaudithook(lambda event, args: event == "subprocess.Popen" and events.append(args))
-import kernels
-from kernels.backends.metal.library import compiled
-from kernels.runtime.op import PLANS
-assert not {"matplotlib", "IPython", "kernels.book"} & set(sys.modules)
+import op_by_op
+from op_by_op.backends.metal.library import compiled
+from op_by_op.runtime.op import PLANS
+assert not {"matplotlib", "IPython", "op_by_op.book"} & set(sys.modules)
 assert not events, events
 assert not (PLANS or compiled.cache_info().currsize or torch.cuda.is_initialized())
 """
@@ -70,8 +70,8 @@ assert not (PLANS or compiled.cache_info().currsize or torch.cuda.is_initialized
 @pytest.mark.skipif("metal" not in BACKENDS, reason="needs Metal")
 def test_without_triton_metal_is_the_default(tmp_path):
     script = f"""{USE}
-import pytest, torch, kernels
-from kernels.__main__ import main
+import pytest, torch, op_by_op as kernels
+from op_by_op.__main__ import main
 assert kernels.available_backends() == ("metal",)
 use(kernels)
 with pytest.raises(RuntimeError, match="Triton is not installed"), kernels.backend("triton"):
@@ -83,7 +83,7 @@ assert main(["check", "--op", "relu"]) == 0
 
 
 def test_the_command_line_passes_on_its_status(tmp_path):
-    assert "Choose from" in python(tmp_path, "-m", "kernels", "check", "--op", "rleu", status=2)
+    assert "Choose from" in python(tmp_path, "-m", "op_by_op", "check", "--op", "rleu", status=2)
 
 
 @pytest.mark.parametrize(
@@ -93,4 +93,4 @@ def test_usage(arguments, status, capsys):
     with pytest.raises(SystemExit) as caught:
         main(arguments)
     assert caught.value.code == status
-    assert "usage: python -m kernels" in "".join(capsys.readouterr())
+    assert "usage: python -m op_by_op" in "".join(capsys.readouterr())

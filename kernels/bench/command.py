@@ -1,4 +1,4 @@
-"""`python -m kernels bench`."""
+"""`python -m op_by_op bench`."""
 
 import argparse
 import sys

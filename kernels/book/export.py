@@ -1,4 +1,4 @@
-"""`python -m kernels book DIR`: writes the book's sources to a folder and builds them there."""
+"""`python -m op_by_op book DIR`: writes the book's sources to a folder and builds them there."""
 
 import importlib.util
 import os

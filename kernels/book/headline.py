@@ -1,4 +1,4 @@
-"""The README's figure and table, from the recording: `python -m kernels.book.headline FILE.svg`."""
+"""The README's recorded figure and table: `python -m op_by_op.book.headline FILE.svg`."""
 
 import argparse
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Runs notebooks and stores their text outputs: `python -m kernels.book.refresh NOTEBOOK...`.
+"""Runs notebooks and stores their text outputs: `python -m op_by_op.book.refresh NOTEBOOK...`.
 
 Pictures and HTML are dropped, since the build draws them again. A notebook that fails, or that
 leaves a cell out on this machine, is not written.
@@ -83,7 +83,7 @@ def refresh(path: Path) -> None:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m kernels.book.refresh", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m op_by_op.book.refresh", description=__doc__)
     parser.add_argument("notebooks", nargs="+", type=Path)
     status = 0
     for path in parser.parse_args(arguments).notebooks:

@@ -31,7 +31,7 @@ _COLOURS = {
     **dict.fromkeys(("atomic", "textbook"), COLOURS["wrong"]),
     "ours+swiglu": COLOURS["metal"],
 }
-_HOW = "`python -m kernels bench` measures this on a GPU."
+_HOW = "`python -m op_by_op bench` measures this on a GPU."
 _CSS = """
 .obo-bars {display: grid; grid-template-columns: 7.5em 1fr 9.5em; gap: .2em .6em;
   align-items: center; margin: .3em 0 1em; font-size: .9em; font-variant-numeric: tabular-nums}
@@ -59,7 +59,7 @@ def recorded_rows(
         if all(name in (None, part) for name, part in zip(wanted, known.key, strict=True))
     ]
     if not keys:
-        raise ValueError(f"no row matches {wanted}: `python -m kernels bench --list` shows them")
+        raise ValueError(f"no row matches {wanted}: `python -m op_by_op bench --list` shows them")
     rows = saved.rows if (saved := recording()) else {}
     return [rows[key] for key in keys if key in rows]
 
@@ -155,7 +155,7 @@ def _choose(
     used = {part for case in chosen for part in case.key}
     unused = [name for names in filters for name in names if name not in (*used, *_PASSES)]
     if unused or not chosen:
-        raise ValueError(f"no row for {unused}: `python -m kernels bench --list` shows the rows")
+        raise ValueError(f"no row for {unused}: `python -m op_by_op bench --list` shows the rows")
     if len({case.kind if case.kind in ("host", "step") else "" for case in chosen}) > 1:
         raise ValueError("host times and training steps have no floor: plot each on its own")
     return sorted(chosen, key=lambda c: (ops.index(c.op), list(filters[1]).index(c.case)))

@@ -1,4 +1,4 @@
-"""Every public op beside PyTorch's twin, and the `python -m kernels check` command."""
+"""Every public op beside PyTorch's twin, and the `python -m op_by_op check` command."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
