@@ -27,13 +27,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name in FILTERS:
         add(f"--{name}", nargs="+", action="extend", help=f"run only the rows with such a {name}")
     add("--list", action="store_true", help="print each row's op, case, dtype and kind, and stop")
+    rungs = dict.fromkeys(rung for case in all_cases() for rung in case.ladder)
     add(
         "--only",
         nargs="+",
         action="extend",
-        choices=IMPLEMENTATIONS,
+        choices=[*IMPLEMENTATIONS, "ladder", *rungs],
         metavar="NAME",
-        help=f"time only these beside the floor: {', '.join(IMPLEMENTATIONS)}",
+        help=f"time only these beside the floor: {', '.join(IMPLEMENTATIONS)}, "
+        "a rung's name, or ladder for every rung",
     )
     add(
         "--output",
@@ -113,10 +115,13 @@ def _plan(
 ) -> Plan:
     plan = []
     for case in cases:
-        names = [n for n in implementations(case, timer.device) if n in (args.only or [n])]
+        names = implementations(case, timer.device)
+        if args.only:
+            wanted = [*args.only, *(case.ladder if "ladder" in args.only else ())]
+            names = [name for name in names if name in wanted]
         if args.resume and (row := results.rows.get(case.key)):
             # A failure of ours is tried again. A peer's is its result.
-            settled = [n for n in row.timings if n in row.times or not n.startswith("ours")]
+            settled = [n for n in row.timings if n in row.times or not _is_ours(n, case)]
             names = [name for name in names if name not in settled]
         if names:
             plan.append((case, names))
@@ -147,8 +152,10 @@ def _run(plan: Plan, args: argparse.Namespace, results: Results, runner: Runner)
                 results.add(row)
                 results.save(args.output)
                 progress.advance(line=str(row))
-                ours = [t for name, t in row.timings.items() if name.startswith("ours")]
-                failures += [f"{label}: {t.problem}" for t in ours if t.problem]
+                ours = {name: t for name, t in row.timings.items() if _is_ours(name, case)}
+                failures += [
+                    f"{label}: {name} {t.problem}" for name, t in ours.items() if t.problem
+                ]
             if not runner.device_works():
                 failures.append(f"{label} left the GPU unusable in this process: use --resume")
                 break
@@ -156,6 +163,10 @@ def _run(plan: Plan, args: argparse.Namespace, results: Results, runner: Runner)
     for failure in failures:
         print(f"FAILED {failure}", file=sys.stderr)
     return 1 if failures else 0
+
+
+def _is_ours(name: str, case: Case) -> bool:
+    return name in ("ours", *case.variants, *case.ladder)
 
 
 def _count(text: str) -> int:

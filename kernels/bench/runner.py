@@ -9,8 +9,10 @@ from importlib import import_module
 import torch
 from torch import Tensor
 
+from .. import ops
+from ..ops.bench_types import Draw
 from . import peers
-from .cases import Case, Draw
+from .cases import Case
 from .job import Call, Function, Job, footprint, tensors
 from .measure import attempt, compiled, measure
 from .results import Row, Timing
@@ -18,23 +20,24 @@ from .timing import Timer
 from .training import Fingerprint, Trainer, measure_step
 from .verify import difference
 
-IMPLEMENTATIONS = ("ours", "ours+swiglu", "eager", "compile", *peers.PACKAGES)
+# Any other name in a row's timings is a rung of a ladder.
+IMPLEMENTATIONS = ("ours", "ours+swiglu", "eager", "compile", *peers.LIBRARIES)
 
 
 def implementations(case: Case, device: torch.device) -> list[str]:
     """Return the implementations that can do this case here."""
-    fused = ["ours+swiglu"] if case.op == "llama" else []
-    return ["ours", *fused, "eager", "compile", *peers.available(case, device)]
+    rungs = case.ladder if device.type == "cuda" else ()
+    return ["ours", *case.variants, *rungs, "eager", "compile", *peers.available(case, device)]
 
 
 def least_bytes(case: Case, job: Job, outputs: tuple[Tensor, ...]) -> int:
     """Count as `Job.least_bytes` does, less what this op need not touch."""
     total, first = job.least_bytes(outputs), job.inputs[0]
-    if case.function == "copy_":
+    if case.overwrites_first:
         return total - footprint([first])  # The destination is not read.
-    if job.wrt and case.op.startswith("clamp"):
+    if job.wrt and case.saves_one_bit:
         return total - footprint([first]) + 2 * (first.numel() // 8)  # One bit is saved, and read.
-    if job.wrt and case.op == "sgn" and not first.is_complex():
+    if job.wrt and case.zero_gradient:
         return Job(job.inputs).least_bytes(outputs)  # The gradient is a zero that needs no storage.
     return total
 
@@ -43,7 +46,9 @@ def function(name: str, case: Case) -> Function:
     if name in ("eager", "compile"):
         fn = case.twin
     elif name == "ours":
-        fn = getattr(import_module("..ops", __package__), case.function or case.op)
+        fn = getattr(ops, case.function or case.op)
+    elif name in case.ladder:  # Imported only now, because a ladder imports Triton.
+        fn = getattr(import_module(f".{case.family}.ladder", ops.__name__), name)
     else:
         fn = peers.function(name, case)
     fn = partial(fn, **case.options) if case.options else fn
@@ -65,7 +70,7 @@ class Runner:
     bandwidth: float | None = None
 
     def draw(self, case: Case) -> Draw:
-        return Draw(self.timer.device, case.dtype, self.limit)
+        return Draw(self.timer.device, case.dtype, self.limit, small=case.kind == "host")
 
     def job(self, case: Case) -> Job:
         """Make the case's tensors. They hold the same values every time."""

@@ -6,7 +6,7 @@ from importlib import import_module
 import torch
 from torch import Tensor
 
-from .cases import Draw
+from ..ops.bench_types import Draw
 from .measure import compiled
 from .models import Llama, MobileNet, silu_gate
 from .results import Timing

@@ -10,6 +10,7 @@ try:
     from .exercises import Exercise
     from .figures import show
     from .interactive import Select, Slider, interactive
+    from .ladders import ladder
     from .layouts import layout_explorer, plan
     from .listings import listing, op_listing
     from .page import html, note, table
@@ -34,6 +35,7 @@ __all__ = [
     "benchmark_explorer",
     "html",
     "interactive",
+    "ladder",
     "layout_explorer",
     "listing",
     "needs",

@@ -1,6 +1,7 @@
 """Shows the recorded benchmark, with the reader's own GPU beside it where there is one."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from html import escape
 from typing import Any
 
@@ -31,7 +32,7 @@ _COLOURS = {
     **dict.fromkeys(("atomic", "textbook"), COLOURS["wrong"]),
     "ours+swiglu": COLOURS["metal"],
 }
-_HOW = "`python -m kernels bench` measures this on a GPU."
+HOW = "`python -m kernels bench` measures this on a GPU."
 _CSS = """
 .obo-bars {display: grid; grid-template-columns: 7.5em 1fr 9.5em; gap: .2em .6em;
   align-items: center; margin: .3em 0 1em; font-size: .9em; font-variant-numeric: tabular-nums}
@@ -85,10 +86,12 @@ def speed(
     """
     chosen = _choose(ops, cases, kinds, dtypes)
     saved = recording()
-    rows = {c.key: saved.rows[c.key] for c in chosen if saved and c.key in saved.rows}
-    words = [caption, f"Recorded on {_provenance(saved)}." if saved and rows else ""]
+    rows = {
+        c.key: _without_rungs(saved.rows[c.key]) for c in chosen if saved and c.key in saved.rows
+    }
+    words = [caption, f"Recorded on {provenance(saved)}." if saved and rows else ""]
     if missing := [_title(case.key) for case in chosen if case.key not in rows]:
-        words.append(f"Not recorded: {'; '.join(missing)}. {_HOW}")
+        words.append(f"Not recorded: {'; '.join(missing)}. {HOW}")
     mine = _measure([case for case in chosen if case.kind in _PASSES])
     if mine:
         here = results.hardware_name(device())
@@ -115,7 +118,7 @@ def speed(
 def benchmark_explorer() -> None:
     """Let the reader choose an op, a dtype and a layout among the recorded results."""
     saved = recording()
-    rows = [row for row in recorded_rows() if row.kind in _PASSES]
+    rows = [_without_rungs(row) for row in recorded_rows() if row.kind in _PASSES]
     known = [case for case in all_cases() if case.kind in _PASSES]
 
     def draw(op: str, dtype: str, layout: str) -> str:
@@ -123,12 +126,12 @@ def benchmark_explorer() -> None:
         if found := [row for row in of_op if row.dtype == dtype and layout in ("all", row.case)]:
             return "\n".join(map(_html_bars, found))
         others = ", ".join(dict.fromkeys(f"{row.case} in {row.dtype}" for row in of_op))
-        advice = f"For {op}, there is {others}." if others else _HOW
+        advice = f"For {op}, there is {others}." if others else HOW
         return box(inline(f"This was not recorded. {advice}"))
 
-    source = escape(f"Recorded on {_provenance(saved)}." if saved else "")
+    source = escape(f"Recorded on {provenance(saved)}." if saved else "")
     controls = {
-        "op": Select(list(dict.fromkeys(case.op for case in known))),
+        "op": Select(list(dict.fromkeys(case.op for case in known)), start="relu"),
         "dtype": Select(list(dict.fromkeys(case.dtype for case in known))),
         "layout": Select(["all", *dict.fromkeys(case.case for case in known)]),
     }
@@ -161,6 +164,10 @@ def _choose(
     return sorted(chosen, key=lambda c: (ops.index(c.op), list(filters[1]).index(c.case)))
 
 
+def _without_rungs(row: Row) -> Row:
+    return replace(row, timings={n: t for n, t in row.timings.items() if n in IMPLEMENTATIONS})
+
+
 def _measure(cases: Sequence[Case]) -> dict[Key, Row]:
     timer = timing.timer_for(device())
     if timer is None or not cases:
@@ -182,7 +189,7 @@ def _measure(cases: Sequence[Case]) -> dict[Key, Row]:
     return rows
 
 
-def _provenance(saved: Results) -> str:
+def provenance(saved: Results) -> str:
     triton = f" and Triton {saved.versions['triton']}" if "triton" in saved.versions else ""
     return f"{saved.hardware} with PyTorch {saved.versions.get('torch', '')}{triton}, {saved.date}"
 
@@ -191,7 +198,7 @@ def _title(key: Key) -> str:
     return ", ".join([*key[:3], key[3].replace("_", " + ")])
 
 
-def _duration(microseconds: float) -> str:
+def duration(microseconds: float) -> str:
     if microseconds >= 1e4:
         return f"{microseconds / 1e3:,.1f} ms"
     return f"{microseconds:,.{int(microseconds < 100)}f} µs"
@@ -216,8 +223,8 @@ def _bars(keys: Sequence[Key], rows: dict[Key, Row], mine: dict[Key, Row]) -> Fi
                 (mark,) = ax.plot(ends[-1], y, "D", color=_COLOURS[name], markeredgecolor=INK)
                 legend.setdefault(name, mark)
             if ends:
-                words = [_duration(row.times[name])] if row and name in row.times else []
-                words += [f"here {_duration(own.times[name])}"] if own and name in own.times else []
+                words = [duration(row.times[name])] if row and name in row.times else []
+                words += [f"here {duration(own.times[name])}"] if own and name in own.times else []
                 ax.text(max(ends), y, "  " + "; ".join(words), va="center", size=9)
                 y += 1
         ticks.append((top + y - 1) / 2)
@@ -248,7 +255,7 @@ def _html_bars(row: Row) -> str:
     cells = [
         f"<span>{_NAMES.get(name, name)}</span>"
         f'<i style="width:{time / max(times.values()):.1%};background:{_COLOURS[name]}"></i>'
-        f"<span>{_duration(time)}, {time / floor:.2f}&times;</span>"
+        f"<span>{duration(time)}, {time / floor:.2f}&times;</span>"
         for name, time in times.items()
     ]
     cells += [

@@ -16,7 +16,7 @@ LENGTHS = (1, 2, 3, 31, 32, 33, 127, 129, 255, 256, 257, 1023, 1024, 1025, 2049,
 LONGEST = 8193
 FEW_LENGTHS = (1, 1025)
 FEW_LAYOUTS = ("transposed", "sliced", "conj bit")
-MATRIX = (37, 67)  # more than one tile each way, and a multiple of nothing
+MATRIX = (37, 67)  # Both sizes are prime, and larger than one tile.
 SHAPES = {"channels_last": (2, 35, 5, 13), "channels_last_3d": (2, 5, 3, 4, 7)}
 
 
@@ -99,7 +99,7 @@ class Cases:
         return Case("inputs as given", "the examples", operands, order=2, repeat=True)
 
     def sweep(self, dtype: torch.dtype, full: bool) -> Iterator[Case]:
-        """Everything for one dtype. Indexing rarely depends on it, so one full sweep is enough."""
+        """The cases for one dtype. Indexing rarely depends on the dtype, so only one is `full`."""
         packed = self.elementwise and not self.examples
         yield from self._packed_values(dtype) if packed else self._planted_values(dtype)
         if not self.examples:
@@ -122,7 +122,7 @@ class Cases:
             yield Case("every finite value", "all at once", _dense([every_finite(dtype)]))
 
     def _planted_values(self, dtype: torch.dtype) -> Iterator[Case]:
-        """Where elements meet, one NaN would hide the rest: each kind of value gets a call."""
+        """In a reduction one NaN would hide every other value, so each kind gets its own call."""
         shape = (6, 67)
         yield Case("random values", "normal", _dense(self._inputs(shape, dtype)), 2, repeat=True)
         if not self.free:

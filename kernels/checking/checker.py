@@ -14,7 +14,7 @@ from .compare import CONVENTIONS, Rules
 from .report import Report, Tally
 from .trial import Refused, Trial
 
-FAILURES_PER_CELL = 3  # more of one kind, in one dtype, would say nothing new
+FAILURES_PER_CELL = 3  # Stop trying a topic in a dtype after this many failures.
 
 
 def check(

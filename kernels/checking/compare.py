@@ -74,7 +74,7 @@ def _close(got: Tensor, target: Tensor, slack: Tensor, dtype: torch.dtype) -> Te
     close = (got == widen(target.to(dtype))) | ((got - target).abs() <= slack) & got.isfinite()
     if got.is_complex():
         return close | ~got.isfinite() & ~target.to(dtype).isfinite()
-    # Infinity is the float after the largest: an answer within tolerance may round up to it.
+    # If the tolerance reaches past the largest finite float, a correct result may be infinite.
     largest = torch.finfo(dtype).max
     on_the_edge = (target.abs() + slack > largest) & (target.abs() != largest)
     return close | got.isnan() & target.isnan() | on_the_edge & (got == target.sign() * math.inf)
@@ -96,9 +96,10 @@ class Oracle:
     def condition(self) -> dict[tuple[int, str], Tensor]:
         """How far each result moves per unit of relative noise in the operands.
 
-        This is what rounding inside a correct kernel costs: much for exp(80), for a row with a
-        large mean or for a long sum that cancels. The slope is taken between two points on the
-        same side of the input, so that a jump at the input itself earns no allowance.
+        A correct kernel rounds its intermediate values, and this estimates the error that results.
+        It is large for exp(80), for a row with a large mean, and for a long sum that cancels. The
+        slope is measured between two points on the same side of the input, so that a jump at the
+        input itself does not widen the tolerance.
         """
         step = 2.0**-30
 
@@ -119,7 +120,7 @@ class Oracle:
         return slopes
 
     def _per_result(self, parts: Sequence[Tensor], like: Tensor) -> Tensor:
-        """The largest of `parts` that can reach each element of a result."""
+        """For each element of a result, the largest value in `parts` that can affect it."""
         aligned = self.rules.elementwise and all(part.shape == like.shape for part in parts)
         largest = [part if aligned else part.max() for part in parts if part.numel()]
         return reduce(torch.maximum, largest, torch.tensor(False))
@@ -142,7 +143,7 @@ class Oracle:
         return lost | at_nan | infinite & undefined
 
     def _on_rounded_kink(self) -> Tensor:
-        """Where a unary op's input is what its dtype makes of a kink that it cannot hold."""
+        """Where a unary op's input is the rounded value of a kink that its dtype cannot hold."""
         if not self.rules.elementwise or len(self.case.operands) != 1 or not self.inputs:
             return torch.tensor(False)
         kinks = torch.tensor(self.rules.kinks, dtype=torch.float64)
@@ -162,11 +163,15 @@ class Oracle:
         work = single if self.eps >= single.eps or rounded_constants else torch.finfo(torch.float64)
         scale = self._per_result([_size(x) for x in self.inputs], got).double().clamp(min=1)
         if self.rules.elementwise and len(self.inputs) == 1:
-            scale = scale.clamp(max=16)  # or sigmoid(1e30) could be anything
+            # The absolute tolerance grows with the input. Without a limit, it would accept any
+            # result at all for sigmoid(1e30).
+            scale = scale.clamp(max=16)
         if order and self.case.gradient_layout == ZERO:
             scale = scale * 0
         slack = atol * (work.eps / single.eps) * scale
-        if ulps:  # exp(-88) may be flushed before the gradient or the input multiplies it
+        if ulps:
+            # A GPU may flush an intermediate value such as exp(-88) to zero. The result is then
+            # zero too, even if multiplying by the input would have made it a normal float.
             slack = slack + 128 * work.tiny
         # A 16-bit derivative may be built from saved or intermediate 16-bit tensors.
         coarse = order > 0 and self.eps > single.eps
@@ -176,17 +181,22 @@ class Oracle:
 
         skipped = self._skipped(order, exact, own)
         disagree = ~_close(own, exact, slack, dtype)
-        # On a rounded kink the two may take different branches, and then float64's is wrong.
+        # A kink such as 0.3 is rounded to the input's dtype. An input equal to that rounded value
+        # is on the kink in its own dtype, but to one side of it in float64. If the two runs of
+        # the reference then take different branches, the one in the input's dtype is expected.
         rebranched = disagree & self._on_rounded_kink()
         rebranched &= (own - exact).abs() > 4 * self.eps * scale
-        # Rounding does not change an answer by an eighth. Where the reference does that in the
-        # input's dtype, it took another branch, overflowed or flushed, and may be followed.
+        # The reference ran twice: in float64 (`exact`) and in the input's dtype (`own`). If the
+        # two differ by more than an eighth of the value, rounding error cannot be the cause. In
+        # the input's dtype the reference overflowed, flushed a tiny value to zero, or took the
+        # other branch at a kink. A correct kernel may do the same, so either answer is accepted.
         jumped = disagree & ~((own - exact).abs() <= exact.abs() / 8) | ~own.isfinite()
         expected = torch.where(rebranched, own, exact)
         own_slack = slack + ulps * (_spacing(own, dtype) - _spacing(exact, dtype))
         like_own = _close(got, own, own_slack, dtype)
         right = skipped | _close(got, expected, slack, dtype) | jumped & like_own
-        if ulps and not right.all():  # the condition takes a dozen runs, so it is asked for last
+        # Estimating the condition takes a dozen runs of the reference, so do it only when needed.
+        if ulps and not right.all():
             condition = self.condition[key]
             slack = slack + ulps * (self.eps / 2 if coarse else work.eps) * condition
             if coarse:
@@ -197,9 +207,10 @@ class Oracle:
         return ~right, expected
 
     def truncated(self, key: tuple[int, str], result: Tensor) -> Tensor:
-        """Where a 16-bit result was cut short and not rounded, if it does so throughout.
+        """Where a 16-bit result was truncated instead of rounded, if nearly all of them were.
 
-        That is under one ulp, so no tolerance sees it, but it is a bias that sums accumulate.
+        Truncation is off by less than one ulp, so the tolerance accepts it. But it always moves a
+        value toward zero, and that bias adds up in a long sum.
         """
         nowhere = torch.zeros(result.shape, dtype=torch.bool)
         if result.dtype not in (torch.float16, torch.bfloat16) or key[0] == 2:

@@ -12,7 +12,7 @@ from .values import inexact
 
 
 class Fault(Exception):
-    """Something that is wrong whatever the numbers are."""
+    """A failure that needs no comparison with the reference, such as a changed input."""
 
     def __init__(self, kind: str, got: object, expected: object) -> None:
         super().__init__(f"got {got}, expected {expected}")

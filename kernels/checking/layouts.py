@@ -1,4 +1,7 @@
-"""Lay values out in memory, inside a buffer of poison, and write that down as Python."""
+"""Lay values out in memory, and write the Python that rebuilds the layout.
+
+The rest of the buffer holds poison: values that spoil the result of a kernel that reads them.
+"""
 
 import math
 from dataclasses import dataclass
@@ -99,8 +102,9 @@ class Operand:
         if self.layout == ZERO:
             buffer = buffer.to(device)
             zero = torch._efficientzerotensor(shape, dtype=dtype, device=device)
-            # Its address is null, and a kernel that reads there takes the process down. Lend it
-            # poison: PyTorch goes by `_is_zerotensor()` and never looks at the memory.
+            # PyTorch's zero tensor has a null address, so a kernel that read it would crash the
+            # process. This one points at poison instead, and such a kernel gets a wrong answer.
+            # PyTorch itself tests `_is_zerotensor()` and never reads the memory.
             immutable = torch._C.DispatchKeySet(torch._C.DispatchKey.ZeroTensor)
             with torch._C._ExcludeDispatchKeyGuard(immutable):
                 zero.set_(buffer.untyped_storage(), offset, shape, self.strides())

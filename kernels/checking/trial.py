@@ -151,7 +151,7 @@ class Trial:
     def failure(self, case: Case, finding: Finding, dtype: str) -> Failure:
         """Describe `finding` on the smallest case that shows the same kind of fault."""
         if finding.kind == "rounding" and self.rules.elementwise and self.free_shapes:
-            # It takes many elements to tell truncation from chance, and one to show it.
+            # Detecting truncation needs many elements, but one is enough to reproduce it.
             if all(op.values.shape == case.operands[0].values.shape for op in case.operands):
                 case = next(self._smaller(case, finding))
                 finding = replace(finding, what=finding.what.partition(" at [")[0])

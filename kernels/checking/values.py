@@ -63,7 +63,7 @@ def specials(dtype: torch.dtype, few: bool = False) -> Tensor:
     info = torch.finfo(dtype)
     smallest, largest = info.tiny * info.eps, info.max
     if info.bits == 64:
-        # Nothing wider could say what is right once the float64 reference itself overflows.
+        # Stay clear of float64's limits: no wider dtype could check a result that overflows.
         smallest, largest = 1e-300, 1e300
     sizes = [0.0, 1.0, math.inf, largest, smallest, 0.3]
     if not few and not dtype.is_complex:

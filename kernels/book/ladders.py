@@ -1,0 +1,92 @@
+"""Shows the recorded time of each rung of a ladder, from the plainest kernel to ours."""
+
+from collections.abc import Mapping, Sequence
+
+import matplotlib.pyplot as plt
+from matplotlib.axes import Axes
+
+from ..bench.cases import Case, all_cases
+from ..bench.results import Row
+from .figures import require_words, to_svg
+from .page import box, emit, inline
+from .speed import HOW, duration, provenance, recording
+from .style import COLOURS
+
+
+def ladder(
+    op: str,
+    cases: Sequence[str] = ("dense",),
+    dtype: str = "bfloat16",
+    kind: str = "forward",
+    *,
+    labels: Mapping[str, str] | None = None,
+    caption: str,
+) -> None:
+    """Plot the recorded time of each rung and of ours against the floor, one panel for each case.
+
+    `labels` gives the words for a rung, for "ours" or for a case. `caption` states the point.
+    """
+    chosen = [
+        _case(op, name, dtype, kind) for name in ([cases] if isinstance(cases, str) else cases)
+    ]
+    if not any(case.ladder for case in chosen):
+        raise ValueError(f"{op} names no rungs for {kind} in {cases}: see its family's cases.py")
+    names = {name: name.replace("_", " ") for c in chosen for name in (c.case, *c.ladder, "ours")}
+    if unknown := [name for name in labels or {} if name not in names]:
+        raise ValueError(f"no rung or case is named {unknown[0]!r}: choose from {', '.join(names)}")
+    names |= labels or {}
+    alt = f"Bars of the time that each successive kernel for {op} takes."
+    require_words(caption, alt)
+
+    saved = recording()
+    panels, gaps = [], []
+    for case in chosen:
+        row, steps = saved.rows.get(case.key) if saved else None, (*case.ladder, "ours")
+        times = {name: row.times[name] for name in steps if row and name in row.times}
+        if missing := [names[name] for name in steps if name not in times]:
+            gaps.append(f"Not recorded for {names[case.case]}: {', '.join(missing)}.")
+        if row and times:
+            panels.append((row, steps))
+            bars = ", ".join(f"{names[name]} {duration(time)}" for name, time in times.items())
+            alt += f" {names[case.case]}: {bars}."
+    source = [f"Recorded on {provenance(saved)}."] if saved and panels else []
+    text = inline(" ".join([caption, *source, *gaps, *([HOW] if gaps else [])]))
+    if panels:
+        heights = [len(steps) for _, steps in panels]
+        size = (6.4, 0.35 + 0.7 * len(panels) + 0.27 * sum(heights))
+        fig, axes = plt.subplots(len(panels), figsize=size, height_ratios=heights, squeeze=False)
+        for ax, (row, steps) in zip(axes[:, 0], panels, strict=True):
+            _panel(ax, row, steps, names)
+        axes[-1, 0].set_xlabel(f"time (µs) for {op}, {dtype}, {kind.replace('_', ' + ')}")
+        markup = f"<figure>{to_svg(fig, alt)}<figcaption>{text}</figcaption></figure>"
+    else:
+        markup = box(text)
+    # The stored text does not depend on what has been recorded.
+    emit(markup, f"[Figure: ladder of {op}]")
+
+
+def _case(*key: str) -> Case:
+    for case in all_cases():
+        if case.key == key:
+            return case
+    raise ValueError(
+        f"no row for {' '.join(key)}: `python -m op_by_op bench --list` shows the rows"
+    )
+
+
+def _panel(ax: Axes, row: Row, steps: Sequence[str], names: Mapping[str, str]) -> None:
+    floor = row.floor or 0
+    for y, name in enumerate(steps):
+        time = row.times.get(name, 0)
+        ax.barh(y, time, height=0.8, color=COLOURS["ours"], alpha=1 if name == "ours" else 0.45)
+        words = duration(time) if time else "failed" if name in row.timings else "not recorded"
+        ax.text(max(time, floor), y, f"  {words}", va="center", size=9)
+    ax.axvline(floor, color=COLOURS["floor"], linewidth=1.2, linestyle="--")
+    shape = " \N{MULTIPLICATION SIGN} ".join(f"{size:,}" for size in row.shape)
+    ax.set_title(f"{names[row.case]}: {shape}", loc="left", size=10)
+    ax.set_title(f"dashed: the floor, {duration(floor)}", loc="right", size=9)
+    ax.set_yticks(range(len(steps)), [names[name] for name in steps], size=10)
+    ax.set(xlim=(0, 1.2 * max(floor, *(row.times.get(name, 0) for name in steps))))
+    ax.set(ylim=(len(steps) - 0.4, -0.6))
+    ax.grid(False, axis="y")
+    ax.tick_params(axis="y", length=0)
