@@ -15,8 +15,9 @@ export OMP_NUM_THREADS := 1
 book: $(READY)
 	$(BIN)/jupyter-book build -W --keep-going --all .
 
+# For one family and its chapter: make test OP=softmax
 test: $(READY)
-	$(PYTEST) chapters tests
+	$(PYTEST) $(if $(OP),--op='$(OP)') chapters tests
 
 # The chapters as a Mac runs them, except that Metal goes through the host build.
 test-without-triton: $(READY)

@@ -5,18 +5,23 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from family_marks import of_family
 
 import op_by_op as kernels
 from op_by_op.bench import benchmark, command, results, runner, timing, verify
-from op_by_op.bench.cases import Draw, all_cases
+from op_by_op.bench.cases import all_cases
 from op_by_op.bench.job import Job, tensors
 from op_by_op.bench.measure import compiled
 from op_by_op.bench.models import Llama
+from op_by_op.ops.bench_types import BOTH, Draw
+from op_by_op.runtime.choice import current
 
 CASES = {case.key: case for case in all_cases()}
 GPU = kernels.device().type != "cpu"
@@ -84,11 +89,19 @@ def test_row_names_are_unique():
     assert len(CASES) == len(all_cases())
 
 
-@pytest.mark.parametrize("op", dict.fromkeys(key[0] for key in CASES))
+def test_host_rows_run_first():
+    hosts = [case.kind == "host" for case in all_cases()]
+    assert hosts[0] and hosts == sorted(hosts, reverse=True)
+
+
+OPS = {case.op: case.family for case in CASES.values()}
+
+
+@pytest.mark.parametrize("op", [of_family(OPS[op], op) if OPS[op] else op for op in OPS])
 def test_every_row_is_right_at_a_tiny_size(op, timer):
     for case in CASES.values():
-        if case.op == op and case.dtype != "float32":
-            names = ["ours", "ours+swiglu"] if op == "llama" else ["ours"]
+        if case.op == op and case.dtype == case.dtypes[0]:
+            names = ["ours", *case.variants, *(case.ladder if current() == "triton" else ())]
             row = runner.Runner(timer, limit=8).run(case, names)
             assert list(row.times) == names, str(row)
 
@@ -108,6 +121,8 @@ N = 2 * 2**27  # The bytes of one large tensor in bfloat16.
         ("hardswish mixed_format backward", 3 * N),
         ("hardswish expanded_gradient backward", 2 * N + 2),
         ("clamp dense forward_backward", 4 * N + 2 * N // 16),
+        ("clamp channel_bounds forward_backward", 5 * N + 6 * 512),
+        ("sgn dense forward_backward", 2 * N),
         ("huber_loss dense forward_backward", 5 * N + 4),
         ("swiglu dense forward_backward", 8 * N),
         ("layer_norm dense forward_backward", 5 * N + 6 * 8192),
@@ -259,6 +274,32 @@ def test_a_bad_peer_is_recorded_and_the_run_goes_on(bench, monkeypatch, tmp_path
     assert bench("--op relu --case dense --kind forward --only ours compile") == 0
     rows = results.load(tmp_path / "bench.json").rows.values()
     assert [row.timings["compile"].problem.split(":")[0] for row in rows] == [problem] * 2
+
+
+@pytest.fixture
+def rungs(monkeypatch):
+    """Give relu's dense rows a ladder, and offer it as on CUDA."""
+    ladder = SimpleNamespace(plain=lambda x: x.clamp_min(0), broken=torch.abs)
+    monkeypatch.setitem(sys.modules, "op_by_op.ops.relu.ladder", ladder)
+    fields = {"rungs": ("plain", "broken"), "backward_rungs": ("plain",), "peers": ()}
+    rows = [replace(case, **fields) for case in CASES.values() if case.key[:2] == RELU_KEY[:2]]
+    monkeypatch.setattr(command, "all_cases", lambda: rows)
+    cuda = torch.device("cuda")
+    monkeypatch.setattr(command, "implementations", lambda c, _: runner.implementations(c, cuda))
+    return rows
+
+
+def test_rungs_are_checked_and_timed_under_their_own_names(bench, rungs, tmp_path, capsys):
+    assert bench("--dtype bfloat16 --only plain") == 0
+    rows = results.load(tmp_path / "bench.json").rows.values()
+    assert {row.kind: row.times for row in rows} == {kind: {"plain": 5} for kind in BOTH}
+    for _ in range(2):  # A wrong rung is our failure, so --resume tries it again.
+        assert bench(f"{RELU} --only ladder --resume") == 1
+        assert "broken wrong result" in capsys.readouterr().err
+    row = results.load(tmp_path / "bench.json").rows[RELU_KEY]
+    assert (list(row.timings), list(row.times)) == (["plain", "broken"], ["plain"])
+    for case in rungs:
+        assert runner.implementations(case, torch.device("cpu")) == ["ours", "eager", "compile"]
 
 
 def test_an_interrupted_run_keeps_its_finished_rows(bench, monkeypatch, tmp_path):

@@ -1,5 +1,6 @@
 """The book's views of the recorded results, on figures made up for the test."""
 
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 
@@ -27,6 +28,7 @@ def shown(monkeypatch, tmp_path):
 def record():
     saved = Results("<GPU>", {"torch": "9"}, "2000-01-01")
     timings = {"ours": Timing(12.0), "eager": Timing(30.0), "liger": Timing(problem="<broke>")}
+    timings |= {"first_rung": Timing(45.0), "bad_rung": Timing(problem="wrong result")}
     saved.add(Row("relu", "dense", "bfloat16", "forward", [8], 32, 10.0, timings))
     saved.save(results.RECORDED)
 
@@ -63,6 +65,35 @@ def test_accessor_and_explorer_give_the_recorded_figures(shown):
     assert "12.0 µs, 1.20&times;" in page
     assert "<broke>" not in page
     assert "<GPU>" not in page
+
+
+def test_rungs_are_left_out_of_the_other_figures(shown):
+    record()
+    book.speed("relu")
+    book.benchmark_explorer()
+    assert all("12.0" in out["text/html"] and "_rung" not in out["text/html"] for out in shown)
+
+
+def test_a_ladder_shows_its_rungs_in_order_and_says_what_is_missing(shown, monkeypatch):
+    rows = [replace(case, rungs=("first_rung", "bad_rung", "new_rung")) for case in all_cases()]
+    monkeypatch.setattr("op_by_op.book.ladders.all_cases", lambda: rows)
+    options = {"labels": {"first_rung": "<plain>"}, "caption": "Each rung helps."}
+    book.ladder("relu", **options)
+    record()
+    book.ladder("relu", ["dense", "odd_length"], **options)
+    assert shown[0]["text/plain"] == shown[1]["text/plain"]
+    before, after = (output["text/html"] for output in shown)
+    assert "Not recorded for dense" in before and "<svg" not in before
+    assert "dense: &lt;plain&gt; 45.0 µs, ours 12.0 µs." in after
+    assert "Not recorded for dense: bad rung, new rung." in after
+    assert "Not recorded for odd length" in after
+    for wrong, words in [
+        ({"cases": "dens"}, "no row"),
+        ({"kind": "forward_backward"}, "no rungs"),
+        ({"labels": {"frist_rung": ""}}, "frist_rung"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            book.ladder("relu", **options | wrong)
 
 
 def test_a_misspelt_name_is_an_error_not_an_empty_figure(shown):

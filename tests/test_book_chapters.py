@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
+from family_marks import FAMILIES, of_family
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(ROOT.glob("chapters/*.ipynb"))
@@ -14,7 +15,8 @@ OP_CHAPTERS = [path for path in NOTEBOOKS if (ROOT / "kernels/ops" / path.stem).
 
 
 def each(paths):
-    return pytest.mark.parametrize("path", paths, ids=lambda path: path.stem)
+    marked = [of_family(path.stem, path) if path.stem in FAMILIES else path for path in paths]
+    return pytest.mark.parametrize("path", marked, ids=lambda path: path.stem)
 
 
 def cells(path, kind="code"):

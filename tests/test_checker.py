@@ -7,9 +7,11 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from family_marks import of_family
 
 import op_by_op as kernels
 from op_by_op.checking import check, suite
+from op_by_op.ops.gated.cases import swiglu
 from op_by_op.runtime.choice import executor
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
@@ -95,8 +97,8 @@ def norm_inputs(rows=37, width=67):
     return [torch.randn(shape, generator=rng) for shape in [(rows, width), (width,), (width,)]]
 
 
-# The suite's table names the kinks of each op. It only ever tightens the default tolerance.
-@pytest.mark.parametrize("entry", suite.entries(), ids=lambda entry: entry.name)
+# A family's rows name the kinks of each op. They only ever tighten the default tolerance.
+@pytest.mark.parametrize("entry", [of_family(e.family, e, id=e.name) for e in suite.entries()])
 def test_pytorch_passes(entry):
     report = entry.check(entry.twin)
     if entry.op in ("hardsigmoid", "hardswish") and kernels.device().type == "cuda":
@@ -123,7 +125,7 @@ RIGHT = {
         F.hardswish,
         {"kinks": (-3, 3), "derivatives": 0},
     ),
-    "swiglu rounded once": (in_float32(lambda a, b: F.silu(a) * b), suite._swiglu, {"inputs": 2}),
+    "swiglu rounded once": (in_float32(lambda a, b: F.silu(a) * b), swiglu, {"inputs": 2}),
     "glu rounded once": (in_float32(F.glu), F.glu, {"inputs": 1}),
     "another order of summation": (
         in_float32(lambda x, t: running_sum(huber_terms(x, t)) / x.numel()),

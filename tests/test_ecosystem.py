@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from family_marks import each_row
 from op_table import (  # noqa: F401
     TWINS,
     Recorder,
@@ -27,32 +28,7 @@ from op_by_op.runtime.op import PLANS
 
 pytestmark = pytest.mark.usefixtures("backend")
 
-IN_PLACE = {
-    **{
-        name: lambda m, x, name=name: getattr(m, name)(x, inplace=True)
-        for name in (
-            "relu",
-            "leaky_relu",
-            "elu",
-            "celu",
-            "selu",
-            "hardsigmoid",
-            "hardswish",
-            "silu",
-        )
-    },
-    "clamp_": lambda m, x: m.clamp_(x, -1.0, 1.0),
-    "clamp_max_": lambda m, x: m.clamp_max_(x, x.new_ones(())),
-    "sgn_": lambda m, x: m.sgn_(x),
-    "copy_": lambda m, x: m.copy_(x, x.new_ones(())),
-}
-in_place = pytest.mark.parametrize("write", IN_PLACE.values(), ids=IN_PLACE)
-INTO = {
-    "clamp": lambda x, out: kernels.clamp(x, -1.0, 1.0, out=out),
-    "clamp_min": lambda x, out: kernels.clamp_min(x, x[0], out=out),
-    "sgn": lambda x, out: kernels.sgn(x, out=out),
-    "huber_loss": lambda x, out: kernels.huber_loss(x, -x, "none", out=out),
-}
+in_place = each_row("write", "in_place")
 
 
 def described(tensors):
@@ -193,8 +169,9 @@ def test_a_plain_destination_joins_the_graph():
     close(value_and_gradients(lambda x: function(kernels, x), [x]), expected)
 
 
-@pytest.mark.parametrize("write", INTO.values(), ids=INTO)
-def test_out(write):
+@each_row("call", "out")
+def test_out(call):
+    write = partial(call, kernels)
     x, out = randn(3, 4), randn(4, 3).t()
     expected, version = write(x, None), out._version
     assert write(x, out) is out

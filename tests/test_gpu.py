@@ -4,11 +4,13 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from family_marks import each_row
 from op_table import BACKENDS, TWINS, cases, close, every_case, exact, randn, value_and_gradients
 
 import op_by_op as kernels
@@ -170,31 +172,16 @@ def test_hubers_forward_allocates_only_partial_sums():
     assert peak_bytes(lambda: kernels.huber_loss(x, target)) < x.nbytes / 100
 
 
-# The bytes of the result, the gradients and what is saved, in units of the input's.
-MEMORY = {
-    "relu": (2, lambda x, w: kernels.relu(x)),
-    "gelu": (2, lambda x, w: kernels.gelu(x)),
-    "hardswish": (2, lambda x, w: kernels.hardswish(x)),
-    "clamp": (2 + 1 / 16, lambda x, w: kernels.clamp(x, -1, 1)),
-    "glu": (1.5, lambda x, w: kernels.glu(x)),
-    "swiglu": (2, lambda x, w: kernels.swiglu(x, x.detach())),
-    "huber_loss": (1, lambda x, w: kernels.huber_loss(x, x.detach())),
-    "softmax": (2, lambda x, w: kernels.softmax(x, 1)),
-    "rms_norm": (2, lambda x, w: kernels.rms_norm(x, w.shape, w)),
-    "layer_norm": (2, lambda x, w: kernels.layer_norm(x, w.shape, w, w)),
-}
-
-
 @pytest.mark.parametrize("sliced", [False, True], ids=["dense", "sliced"])
-@pytest.mark.parametrize("name", MEMORY)
-def test_nothing_else_of_the_inputs_size_is_allocated(name, sliced):
+@each_row("row", "memory")
+def test_nothing_else_of_the_inputs_size_is_allocated(row, sliced):
     x = noise(2**15, 4096 + 64 * sliced)[:, :4096].requires_grad_()
-    weight, (needed, call) = noise(4096).requires_grad_(), MEMORY[name]
+    weight, call = noise(4096).requires_grad_(), partial(row.call, kernels)
     incoming = noise(*call(x, weight).shape)
     peak = peak_bytes(
         lambda: torch.autograd.grad(call(x, weight), (x, weight), incoming, allow_unused=True)
     )
-    assert peak <= (needed + 0.1) * x.nbytes  # The tenth is for statistics and partial sums.
+    assert peak <= (row.copies + 0.1) * x.nbytes  # The tenth is for statistics and partial sums.
 
 
 @pytest.mark.parametrize("autocast", [False, True])

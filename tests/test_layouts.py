@@ -7,10 +7,12 @@ import random
 
 import pytest
 import torch
-from op_table import TWINS, backend, close, exact, randn  # noqa: F401
+from family_marks import FAMILIES, each_row, of_family
+from op_table import TWINS, backend, close, exact, randn, thorough  # noqa: F401
 
 import op_by_op as kernels
 from op_by_op.backends.metal import host
+from op_by_op.ops.case_types import Rowwise
 from op_by_op.runtime.choice import BACKENDS
 
 pytestmark = [
@@ -22,11 +24,9 @@ GUARD = 77
 
 
 def seeds(count):
-    """Metal gets four times as many, since Triton has to interpret or compile each layout."""
+    """Triton's interpreter gets `count` seeds. Metal and a GPU get four times as many."""
     names = kernels.available_backends()
-    pairs = [
-        (name, seed) for name in names for seed in range(count * (4 if name == "metal" else 1))
-    ]
+    pairs = [(name, seed) for name in names for seed in range(count * (4 if thorough(name) else 1))]
     return pytest.mark.parametrize(("backend", "seed"), pairs, indirect=["backend"])
 
 
@@ -80,38 +80,27 @@ def agree(call, inputs, rng, tolerance=2e-5, same_strides=True):
     close(
         torch.autograd.grad(y, [x for x in inputs if x.requires_grad], incoming),
         torch.autograd.grad(expected, [x for x in wide if x.requires_grad], exact(incoming)),
-        10 * tolerance,
+        tolerance,
     )
     torch.testing.assert_close([memory(x) for x in inputs], before, rtol=0, atol=0, equal_nan=True)
 
 
-ELEMENTWISE = {
-    "hardswish": (1, lambda m, x: m.hardswish(x)),
-    "clamp": (1, lambda m, x: m.clamp(x, -1.0, 0.5)),
-    "clamp_tensors": (3, lambda m, x, low, high: m.clamp(x, low, high)),
-    "swiglu": (2, lambda m, x, y: m.swiglu(x, y)),
-    "huber_none": (2, lambda m, x, y: m.huber_loss(x, y, "none")),
-    "huber_mean": (2, lambda m, x, y: m.huber_loss(x, y)),
-    "sgn_complex": (1, lambda m, z: m.sgn(z)),
-}
-
-
 @seeds(6)
-@pytest.mark.parametrize("name", ELEMENTWISE)
-def test_elementwise(name, seed):
-    rng, (count, call) = random.Random(f"{name}{seed}"), ELEMENTWISE[name]
-    shape, dtype = random_shape(rng), torch.complex64 if "complex" in name else torch.float32
-    shapes = [shape] + [broadcastable(rng, shape) for _ in range(count - 1)]
+@each_row("row", "elementwise")
+def test_elementwise(row, seed):
+    rng = random.Random(f"{row.name}{seed}")
+    shape = random_shape(rng)
+    shapes = [shape] + [broadcastable(rng, shape) for _ in range(row.inputs - 1)]
     rng.shuffle(shapes)
-    agree(call, [scattered(rng, s, dtype) for s in shapes], rng, same_strides=name != "swiglu")
+    agree(
+        row.call, [scattered(rng, s, row.dtype) for s in shapes], rng, same_strides=row.same_strides
+    )
 
 
-@pytest.mark.parametrize("name", ELEMENTWISE)
-def test_one_number_stretched_over_a_dense_operand(name):
-    count, call = ELEMENTWISE[name]
-    dtype = torch.complex64 if "complex" in name else torch.float32
-    rng = random.Random(0)
-    inputs = [scattered(rng, [], dtype) for _ in range(count - 1)]
+@each_row("row", "elementwise")
+def test_one_number_stretched_over_a_dense_operand(row):
+    call, dtype, rng = row.call, row.dtype, random.Random(0)
+    inputs = [scattered(rng, [], dtype) for _ in range(row.inputs - 1)]
     inputs.insert(
         0, (randn(37) + 1j * randn(37, seed=1) if dtype.is_complex else randn(37)).requires_grad_()
     )
@@ -130,27 +119,16 @@ def test_glu(seed):
     agree(lambda m, x: m.glu(x, dim), [scattered(rng, shape)], rng)
 
 
-WRITERS = {
-    "copy_": lambda m, out, x, y: m.copy_(out, y),
-    "elu_": lambda m, out, x, y: m.elu(out, inplace=True),
-    "clamp_min_": lambda m, out, x, y: m.clamp_min_(out, y),
-    "clamp_out": lambda m, out, x, y: m.clamp(x, -1.0, 1.0, out=out),
-    "clamp_max_out": lambda m, out, x, y: m.clamp_max(x, y, out=out),
-    "sgn_complex_out": lambda m, out, x, y: m.sgn(x, out=out),
-    "copy_complex_": lambda m, out, x, y: m.copy_(out, y),
-}
-
-
 @seeds(6)
-@pytest.mark.parametrize("name", WRITERS)
-def test_only_the_destination_is_written(name, seed):
-    rng = random.Random(f"{name}{seed}")
-    shape, dtype = random_shape(rng), torch.complex64 if "complex" in name else torch.float32
+@each_row("row", "writers")
+def test_only_the_destination_is_written(row, seed):
+    rng = random.Random(f"{row.name}{seed}")
+    shape, dtype = random_shape(rng), row.dtype
     out = scattered(rng, shape, dtype, repeats=False)
     sources = scattered(rng, shape, dtype), scattered(rng, broadcastable(rng, shape), dtype)
-    expected, guards = WRITERS[name](TWINS, *exact((out, *sources))), memory(out) == GUARD
+    expected, guards = row.call(TWINS, *exact((out, *sources))), memory(out) == GUARD
     placed = out.stride(), out.data_ptr()
-    WRITERS[name](kernels, out, *sources)
+    row.call(kernels, out, *sources)
     close(out, expected)
     assert torch.equal(memory(out) == GUARD, guards)
     assert (out.stride(), out.data_ptr()) == placed
@@ -188,87 +166,95 @@ def test_copy_converts_between_all_dtypes(source, backend):  # noqa: F811
         assert torch.equal(kernels.copy_(out, x.to(out.device)).cpu(), x.to(target)), target
 
 
-ROWS = {
-    "softmax": lambda m, x: m.softmax(x, 1),
-    "log_softmax": lambda m, x: m.log_softmax(x, 1),
-    "rms_norm": lambda m, x, w: m.rms_norm(x, w.shape, w, 1e-5),
-    "layer_norm": lambda m, x, w, b: m.layer_norm(x, w.shape, w, b),
-    "cross_entropy": lambda m, x, t: m.cross_entropy(x, t, reduction="none"),
-    "cross_entropy_smoothed": lambda m, x, t: m.cross_entropy(x, t, label_smoothing=0.2),
-    "cross_entropy_probabilities": lambda m, x, p: m.cross_entropy(x, p / x.shape[1]),
-}
-every_row_op = pytest.mark.parametrize("name", ROWS)
-
-
-def row_inputs(name, x, rng):
-    if "norm" in name:
-        row = x.shape[rng.randint(1, x.dim() - 1) :]
-        return [x] + [scattered(rng, row) for _ in range(1 + (name == "layer_norm"))]
-    if "probabilities" in name:
-        return [x, scattered(rng, x.shape)]
-    if "cross_entropy" in name:
-        rows = x.select(1, 0)
-        picks = [rng.randrange(x.shape[1]) for _ in range(2 * rows.numel())]
-        picks[0] = x.shape[1] - 1
-        return [x, torch.tensor(picks, device=x.device)[::2].view(rows.shape)]
-    return [x]
+def row_inputs(row, x, rng):
+    """Return `x` and the other operands of a family's `Rowwise`."""
+    inputs = [x]
+    last_dimensions = x.shape[rng.randint(1, x.dim() - 1) :] if "parameter" in row.others else None
+    for other in row.others:
+        if other == "classes":
+            rows = x.select(1, 0)
+            picks = [rng.randrange(x.shape[1]) for _ in range(2 * rows.numel())]
+            picks[0] = x.shape[1] - 1
+            inputs.append(torch.tensor(picks, device=x.device)[::2].view(rows.shape))
+        else:
+            inputs.append(scattered(rng, x.shape if other == "like_x" else last_dimensions))
+    return inputs
 
 
 @seeds(2)
-@every_row_op
-def test_rows_in_any_layout(name, seed):
-    rng = random.Random(f"{name}{seed}")
-    x = scattered(rng, random_shape(rng, 2), repeats="norm" not in name)
-    agree(ROWS[name], row_inputs(name, x, rng), rng, 1e-4, same_strides=name != "rms_norm")
+@each_row("row", "rowwise")
+def test_rows_in_any_layout(row, seed):
+    rng = random.Random(f"{row.name}{seed}")
+    x = scattered(rng, random_shape(rng, 2), repeats=row.expanded)
+    agree(row.call, row_inputs(row, x, rng), rng, 1e-4, same_strides=row.same_strides)
 
 
 @pytest.mark.parametrize("length", [1, 33, 2049, 8193, 16384, 16385])
-@pytest.mark.parametrize("name", ["log_softmax", "layer_norm", "cross_entropy"])
-def test_row_lengths_round_block_edges(name, length):
+@each_row("row", "rowwise", ["log_softmax", "layer_norm", "cross_entropy"])
+def test_row_lengths_round_block_edges(row, length):
     rng = random.Random(length)
     x = randn(2 * length + 1)[length % 2 :][: 2 * length].view(2, length)  # Odd ones misaligned.
-    agree(ROWS[name], row_inputs(name, x, rng), rng, 1e-4)
+    agree(row.call, row_inputs(row, x, rng), rng, 1e-4)
 
 
-@pytest.mark.parametrize("name", ["rms_norm", "layer_norm"])
-def test_weight_gradients_over_many_rows(name):
+@each_row("row", "rowwise", ["rms_norm", "layer_norm"])
+def test_weight_gradients_over_many_rows(row):
     rng = random.Random(0)
-    agree(ROWS[name], row_inputs(name, randn(515, 24), rng), rng, 1e-4)
+    agree(row.call, row_inputs(row, randn(515, 24), rng), rng, 1e-4)
 
 
 @pytest.mark.parametrize("length", [7, 20011])
-@pytest.mark.parametrize("name", ["softmax", "log_softmax", "cross_entropy"])
-def test_masked_and_extreme_logits(name, length):
+@each_row("row", "rowwise", ["softmax", "log_softmax", "cross_entropy"])
+def test_masked_and_extreme_logits(row, length):
     x = randn(4, length)
     x[0, :-2] = -math.inf  # Whole blocks hold nothing else.
     x[1] = -math.inf
     x[2] += 1e4
     x[3] = -3e38
     rng = random.Random(0)
-    agree(ROWS[name], row_inputs(name, x, rng), rng, 1e-4)
+    agree(row.call, row_inputs(row, x, rng), rng, 1e-4)
 
 
 @pytest.mark.parametrize("length", [100, 20011])
 def test_layer_norm_with_a_large_mean_or_no_variance(length):
-    x = randn(3, length)
+    # Floats near 2^20 are 1/8 apart, so a mean kept in one float is off by up to 1/16. The kernels
+    # must carry what that rounding loses, in forward and in backward, to get within 2e-5.
+    x = randn(5, length)
     x[0] += 1e4
-    x[1], x[2] = 1234.5, 0
-    y = kernels.layer_norm(x, (length,))
-    close(y, TWINS.layer_norm(exact(x), (length,)), 1e-3)  # The mean's own rounding is 5e-4.
-    assert not y[1:].any()
+    x[1] += 2**20
+    x[2] -= 2**20
+    x[3], x[4] = 1234.5, 0
+    inputs = [x, randn(length, seed=1), randn(length, seed=2)]
+    inputs = [tensor.requires_grad_() for tensor in inputs]
+    wide, incoming = exact(inputs), randn(5, length, seed=3)
+    # Without variance, the input's gradient is the incoming one over sqrt(eps), 316 times as large.
+    incoming[3:] /= 256
+    y = kernels.layer_norm(x, (length,), *inputs[1:])
+    # Subtracting a constant from a row changes nothing, and keeps the oracle's own sums accurate.
+    expected = TWINS.layer_norm(wide[0] - wide[0].detach()[:, :1], (length,), *wide[1:])
+    close(y, expected)
+    close(
+        torch.autograd.grad(y, inputs, incoming),
+        torch.autograd.grad(expected, wide, exact(incoming)),
+    )
+    assert not kernels.layer_norm(x, (length,))[3:].any()
 
 
-@pytest.mark.parametrize("name", [*ROWS, "huber_mean"])
-def test_reductions_give_the_same_bits_on_every_run(name, backend):  # noqa: F811
-    x = randn(5, 2100)
-    inputs = row_inputs(name, x, random.Random(0)) if name in ROWS else [x, randn(5, 2100, seed=1)]
+REDUCTIONS = [
+    of_family(name, row, id=row.name) for name, family in FAMILIES.items() for row in family.rowwise
+]
+HUBER_MEAN = Rowwise("huber_mean", lambda m, x, y: m.huber_loss(x, y), ("like_x",))
+
+
+@pytest.mark.parametrize("row", [*REDUCTIONS, of_family("huber", HUBER_MEAN, id="huber_mean")])
+def test_reductions_give_the_same_bits_on_every_run(row, backend):  # noqa: F811
+    inputs = row_inputs(row, randn(5, 2100), random.Random(0))
     varied = [t.requires_grad_() for t in inputs if t.is_floating_point()]
-    call = ROWS.get(name) or ELEMENTWISE[name][1]
     # A missing barrier shows when the host build runs its threads in the opposite order.
     second = host.reversed_threads if backend == "metal" else contextlib.nullcontext
     runs = []
     for order in (contextlib.nullcontext, second):
         with order():
-            y = call(kernels, *inputs)
+            y = row.call(kernels, *inputs)
             runs.append([y, *torch.autograd.grad(y, varied, randn(*y.shape, seed=2))])
     assert all(itertools.starmap(torch.equal, zip(*runs, strict=True)))

@@ -4,9 +4,9 @@ The oracle is the installed PyTorch on the CPU. Its call in the sample's dtype g
 strides or the exception. Its call in float64 gives the values, because its half-precision paths
 round more often than ours. Tolerances are the defaults of `torch.testing.assert_close`.
 
-Metal runs every input in every dtype. Triton, where each launch is interpreted or each layout is
-compiled, runs every sample input in every dtype, and deals out the further reference inputs among
-dtypes that have the same list, so that each runs in one of them.
+Metal and a GPU run every input in every dtype. Triton's interpreter, which is slow, runs every
+sample input in every dtype, and deals out the further reference inputs among dtypes that have the
+same list, so that each runs in one of them.
 """
 
 import json
@@ -19,11 +19,12 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
-from op_table import pytorch_clamp
+from family_marks import FAMILIES, of_family
+from op_table import TWINS, thorough
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import op_by_op as kernels
+from op_by_op.ops.case_types import COMPLEX, FLOATS
 
 # Nothing is skipped: where an exclusion applies, the test asserts what happens in its place.
 EXCLUSIONS = {
@@ -62,11 +63,8 @@ EXCLUSIONS = {
     ),
 }
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 BYTES, WORDS = (torch.uint8, torch.int8), (torch.int16, torch.int32, torch.int64)
-COMPLEX, BOOL = (torch.complex64, torch.complex128), (torch.bool,)
-NUMBERS = FLOATS + BYTES + WORDS
-EVERY = NUMBERS + BOOL + COMPLEX
+BOOL = (torch.bool,)
 DOUBLES = (torch.float64, torch.complex128)
 
 
@@ -74,63 +72,34 @@ DOUBLES = (torch.float64, torch.complex128)
 class Entry:
     """One entry of the database, with our function and PyTorch's for its inputs."""
 
+    family: str
     name: str
     ours: Callable
     theirs: Callable
-    dtypes: tuple = FLOATS
-    in_place: tuple[Callable, Callable] | None = None
-    out: bool = False
-    references: bool = True
+    dtypes: tuple
+    in_place: tuple[Callable, Callable] | None
+    out: bool
+    references: bool
 
     @property
     def info(self):
         return database()[self.name]
 
 
-def functional(name, dtypes=FLOATS, inplace=False, entry=None):
-    pair = getattr(kernels, name), getattr(F, name)
-    in_place = tuple(partial(f, inplace=True) for f in pair) if inplace else None
-    return Entry(entry or f"nn.functional.{name}", *pair, dtypes, in_place)
+def prepared(family, row):
+    pair = [row.adapt(getattr(home, row.op)) for home in (kernels, TWINS)]
+    in_place = None
+    if row.in_place == "flag":
+        in_place = tuple(partial(f, inplace=True) for f in pair)
+    elif row.in_place == "method":
+        in_place = tuple(getattr(home, f"{row.op}_") for home in (kernels, torch.Tensor))
+    name = row.entry or f"nn.functional.{row.op}"
+    return Entry(family, name, *pair, row.dtypes, in_place, row.out, row.references)
 
 
-def method(name, dtypes):
-    in_place = getattr(kernels, f"{name}_"), getattr(torch.Tensor, f"{name}_")
-    theirs = pytorch_clamp if name == "clamp" else getattr(torch, name)
-    return Entry(name, getattr(kernels, name), theirs, dtypes, in_place, out=True)
-
-
-def copying(name, dtype=None):
-    """copy_ has no entry. It borrows the inputs of clone, and the samples of each conversion."""
-
-    def through(copy_):
-        return lambda x, **layout: copy_(torch.empty_like(x, dtype=dtype, **layout), x)
-
-    pair = through(kernels.copy_), through(torch.Tensor.copy_)
-    return Entry(name, *pair, EVERY, references=dtype is None)
-
-
-CONVERSIONS = "half bfloat16 float double byte char short int long bool cfloat cdouble"
-ENTRIES = [
-    functional("relu", NUMBERS, inplace=True),
-    *[functional(name, inplace=True) for name in ("leaky_relu", "elu", "celu", "selu", "silu")],
-    *[functional(name, inplace=True) for name in ("hardsigmoid", "hardswish")],
-    *[functional(name) for name in ("hardshrink", "softshrink", "glu", "gelu")],
-    *[functional(name) for name in ("rms_norm", "layer_norm", "cross_entropy", "huber_loss")],
-    functional("layer_norm", entry="native_layer_norm"),
-    functional("softmax", entry="softmax"),
-    functional("log_softmax", entry="log_softmax"),
-    functional("softmax", NUMBERS + BOOL, entry="softmax.with_dtype"),
-    functional("log_softmax", NUMBERS + BOOL, entry="log_softmax.with_dtype"),
-    method("clamp", NUMBERS),
-    method("clamp_min", NUMBERS + BOOL),
-    method("clamp_max", NUMBERS + BOOL),
-    method("sgn", EVERY),
-    Entry("contiguous", kernels.contiguous, torch.Tensor.contiguous, EVERY),
-    copying("clone"),
-    *[copying(name, dtype) for name, dtype in zip(CONVERSIONS.split(), EVERY, strict=True)],
-]
+ENTRIES = [prepared(name, row) for name, family in FAMILIES.items() for row in family.opinfo]
 each_backend = pytest.mark.parametrize("backend", kernels.available_backends())
-each_entry = pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.name)
+each_entry = pytest.mark.parametrize("entry", [of_family(e.family, e, id=e.name) for e in ENTRIES])
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # The samples provoke PyTorch's.
 
 
@@ -153,7 +122,7 @@ def inputs(entry, dtype, backend):
         # The reference inputs begin with the samples.
         further = list(entry.info.reference_inputs("cpu", dtype))[len(samples) :]
         alike = next(group for group in (FLOATS, BYTES, WORDS, COMPLEX, BOOL) if dtype in group)
-        samples += further[alike.index(dtype) :: len(alike)] if backend == "triton" else further
+        samples += further if thorough(backend) else further[alike.index(dtype) :: len(alike)]
     if dtype.is_complex:
         samples += entry.info.conjugate_sample_inputs("cpu", dtype)
     return [((sample.input, *sample.args), sample.kwargs) for sample in samples]
@@ -328,7 +297,9 @@ for _entry in ENTRIES:
     for _dtype in _entry.dtypes:
         _name = f"Test_{_entry.name.removeprefix('nn.functional.')}_{str(_dtype)[6:]}"
         _name = _name.replace(".", "_")
-        globals()[_name] = type(_name, (Sweep,), {"entry": _entry, "dtype": _dtype})
+        _sweep = type(_name, (Sweep,), {"entry": _entry, "dtype": _dtype})
+        globals()[_name] = pytest.mark.family(_entry.family)(_sweep)
+del _sweep
 
 
 @pytest.mark.parametrize(
@@ -350,6 +321,7 @@ def test_the_comparison_notices_a_wrong(wrong):
         compare(wrong, torch.relu, call, "neither")
 
 
+@pytest.mark.family(*FAMILIES)
 @each_backend
 def test_error_inputs(backend):
     entries = [entry for entry in ENTRIES if entry.info.error_inputs_func]
@@ -387,6 +359,7 @@ def test_every_form_of_pytorchs_is_swept_or_refused(entry):
             entry.ours(torch.ones(2), out=torch.ones(2))
 
 
+@pytest.mark.family(*FAMILIES)
 def test_every_op_that_has_an_entry_is_swept():
     def op(name):
         return name.removeprefix("nn.functional.").split(".")[0]

@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from family_marks import FAMILIES
 from op_table import backend, close, labels, randn, value_and_gradients  # noqa: F401
 from torch import nn
 from torch.utils import checkpoint as checkpointing
@@ -16,76 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import op_by_op as kernels
 
-SPELLINGS = {
-    "relu": [
-        F.relu,
-        F.relu_,
-        torch.relu,
-        torch.relu_,
-        torch.Tensor.relu,
-        torch.Tensor.relu_,
-        nn.ReLU(),
-        nn.ReLU(True),
-    ],
-    "leaky_relu": [F.leaky_relu, lambda x: F.leaky_relu_(x, 0.3), nn.LeakyReLU(0.3, True)],
-    "elu": [F.elu, lambda x: F.elu_(x, 2.0), nn.ELU(2.0)],
-    "celu": [F.celu, torch.celu, lambda x: torch.celu_(x, alpha=2.0), nn.CELU(2.0)],
-    "selu": [F.selu, torch.selu, torch.selu_, nn.SELU(True)],
-    "hardshrink": [F.hardshrink, lambda x: x.hardshrink(lambd=1.0), nn.Hardshrink(1.0)],
-    "softshrink": [F.softshrink, nn.Softshrink(1.0)],
-    "hardsigmoid": [F.hardsigmoid, nn.Hardsigmoid(True)],
-    "hardswish": [F.hardswish, nn.Hardswish(True)],
-    "gelu": [F.gelu, nn.GELU("tanh")],
-    "silu": [F.silu, nn.SiLU(True)],
-    "glu": [F.glu, nn.GLU(1)],
-    "sgn": [torch.sgn, torch.Tensor.sgn, torch.Tensor.sgn_],
-    "clamp": [
-        lambda x: torch.clamp(input=x, max=1),
-        lambda x: torch.clamp_(x, 0, 1),
-        lambda x: torch.clip(x, x[0], x[1]),
-        lambda x: x.clamp(min=0),
-        lambda x: x.clip_(0, 1),
-    ],
-    "clamp_min": [lambda x: torch.clamp_min(x, 0), lambda x: x.clamp_min_(min=0)],
-    "clamp_max": [lambda x: x.clamp_max(x[0]), lambda x: torch.clamp_max_(x, 0)],
-    "copy_": [lambda x: x.copy_(x[0] * 2), lambda x: x.copy_(x * 2, non_blocking=True)],
-    "contiguous": [
-        lambda x: x.t().contiguous(),
-        lambda x: x.view(1, 3, 2, 2).contiguous(memory_format=torch.channels_last),
-    ],
-    "softmax": [
-        lambda x: F.softmax(x, dim=0),
-        lambda x: torch.softmax(x, 1, torch.float32),
-        lambda x: x.softmax(dim=-1, dtype=torch.float32),
-        lambda x: torch.special.softmax(x, 0),
-        nn.Softmax(1),
-    ],
-    "log_softmax": [
-        lambda x: F.log_softmax(x, 0),
-        lambda x: torch.log_softmax(x, 1),
-        lambda x: x.log_softmax(0),
-        lambda x: torch.special.log_softmax(x, dim=0),
-        nn.LogSoftmax(1),
-    ],
-    "layer_norm": [
-        lambda x: F.layer_norm(x, [4], x[0], x[1]),
-        lambda x: torch.layer_norm(x, (4,), None, None, 0.1, False),
-        lambda x: nn.LayerNorm(4, device=x.device)(x),
-    ],
-    "rms_norm": [
-        lambda x: F.rms_norm(x, x.shape),
-        lambda x: torch.rms_norm(x, [4], x[0], 0.1),
-        lambda x: nn.RMSNorm(4, device=x.device)(x),
-    ],
-    "huber_loss": [
-        lambda x: F.huber_loss(x, -x, reduction="sum"),
-        lambda x: nn.HuberLoss(delta=2.0)(x, -x),
-    ],
-    "cross_entropy": [
-        lambda x: F.cross_entropy(x, labels(x), ignore_index=1),
-        lambda x: nn.CrossEntropyLoss(label_smoothing=0.1)(x, labels(x)),
-    ],
-}
+SPELLINGS = {op: ways for family in FAMILIES.values() for op, ways in family.spellings.items()}
 
 
 @pytest.mark.usefixtures("backend")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from op_table import (  # noqa: F401
-    FAMILIES,
+    REPRESENTATIVES,
     TWINS,
     backend,
     cases,
@@ -119,7 +119,7 @@ def test_second_derivatives_in_every_order_of_modes(case):
     close([torch.zeros_like(x) if t is None else t for t, x in pairs], expected, 1e-4)
 
 
-@cases(*FAMILIES, "elu", "cross_entropy_probabilities")
+@cases(*REPRESENTATIVES, "elu", "cross_entropy_probabilities")
 def test_deeper_nesting_is_right_or_refused(case):
     inputs, directions = case.inputs(), [v / 4 for v in case.inputs(seed=1)]
     ours = along_a_line(case.ours, inputs, directions)

@@ -1,12 +1,14 @@
 """The model rows: one training step with AdamW, under bfloat16 autocast."""
 
-from contextlib import nullcontext
-from importlib import import_module
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
 
+from ..ops import swiglu
 from ..ops.bench_types import Draw
+from ..patching import patched
 from .measure import compiled
 from .models import Llama, MobileNet, silu_gate
 from .results import Timing
@@ -22,11 +24,12 @@ class Trainer:
     """A model with its batch and optimizer, the same for every implementation."""
 
     def __init__(self, model: str, implementation: str, draw: Draw) -> None:
-        self.device, self.block = draw.device, nullcontext
+        self.device = draw.device
+        self.block: Callable[[], AbstractContextManager[object]] = nullcontext
         if implementation.startswith("ours"):
-            self.block = import_module("..patching", __package__).patched
+            self.block = patched
         fused = implementation == "ours+swiglu"
-        gate = import_module("..ops", __package__).swiglu if fused else silu_gate
+        gate = swiglu if fused else silu_gate
         torch.manual_seed(0)
         size = draw.size
         self.model: torch.nn.Module
