@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from family_marks import of_family
 
 import op_by_op as kernels
-from op_by_op.bench import benchmark, command, results, runner, timing, verify
+from op_by_op.bench import benchmark, command, peers, results, runner, timing, verify
 from op_by_op.bench.cases import all_cases
 from op_by_op.bench.job import Job, tensors
 from op_by_op.bench.measure import compiled
@@ -300,6 +300,19 @@ def test_rungs_are_checked_and_timed_under_their_own_names(bench, rungs, tmp_pat
     assert (list(row.timings), list(row.times)) == (["plain", "broken"], ["plain"])
     for case in rungs:
         assert runner.implementations(case, torch.device("cpu")) == ["ours", "eager", "compile"]
+
+
+def test_a_peer_without_autograd_is_joined_to_its_backward(monkeypatch):
+    gems = SimpleNamespace(
+        relu=lambda x: x.detach().relu(), threshold_backward=lambda g, y, _: g * y
+    )
+    monkeypatch.setitem(sys.modules, "flag_gems", gems)
+    monkeypatch.setitem(sys.modules, "flag_gems.experimental_ops.sgn", SimpleNamespace(sgn=abs))
+    assert peers.function("flaggems", CASES[RELU_KEY]) is gems.relu
+    assert peers.function("flaggems", CASES["sgn", *RELU_KEY[1:]]) is abs
+    relu = peers.function("flaggems", CASES[*RELU_KEY[:3], "forward_backward"])
+    x = torch.tensor([-1.0, 3], requires_grad=True)
+    assert torch.autograd.grad(relu(x).sum(), x)[0].tolist() == [0, 3]
 
 
 def test_an_interrupted_run_keeps_its_finished_rows(bench, monkeypatch, tmp_path):

@@ -84,7 +84,7 @@ def _panel(ax: Axes, row: Row, steps: Sequence[str], names: Mapping[str, str]) -
     ax.axvline(floor, color=COLOURS["floor"], linewidth=1.2, linestyle="--")
     shape = " \N{MULTIPLICATION SIGN} ".join(f"{size:,}" for size in row.shape)
     ax.set_title(f"{names[row.case]}: {shape}", loc="left", size=10)
-    ax.set_title(f"dashed: the floor, {duration(floor)}", loc="right", size=9)
+    ax.set_title(f"floor (dashed): {duration(floor)}", loc="right", size=9)
     ax.set_yticks(range(len(steps)), [names[name] for name in steps], size=10)
     ax.set(xlim=(0, 1.2 * max(floor, *(row.times.get(name, 0) for name in steps))))
     ax.set(ylim=(len(steps) - 0.4, -0.6))
