@@ -86,7 +86,7 @@ class Bench:
 
 def dense(op: str, make: Make, twin: Callable[..., Any], **fields: Any) -> Bench:
     """The rows that every op has: host time, and both passes in both dtypes."""
-    usual = {"case": "dense", "kinds": ("host", *BOTH), "dtypes": DTYPES}
+    usual: dict[str, Any] = {"case": "dense", "kinds": ("host", *BOTH), "dtypes": DTYPES}
     return Bench(op, make=make, twin=twin, **usual | fields)
 
 

@@ -18,7 +18,8 @@ PAIR = ((3, 4), (3, 4))
 def in_our_order(
     input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Any = None
 ) -> Tensor:
-    return F.huber_loss(input, target, reduction=reduction, delta=delta, weight=weight)
+    options: dict[str, Any] = {"reduction": reduction, "delta": delta, "weight": weight}
+    return F.huber_loss(input, target, **options)
 
 
 def odd_length(d: Draw) -> tuple[Tensor, Tensor]:
