@@ -1,4 +1,4 @@
-"""Every Triton kernel compiles for an H100. The interpreter accepts more than the compiler."""
+"""Every Triton kernel compiles for a GPU. The interpreter accepts more than the compiler."""
 
 import ast
 import re
@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from family_marks import FAMILIES, of_family
 from op_table import CASES
 
 import op_by_op as kernels
-from op_by_op.runtime.op import PLANS
 
 pytest.importorskip("triton")
-from op_by_op.backends.triton.ahead import compile_launches
+from op_by_op.backends.triton.private import compiling_only
 
 PACKAGE = Path(kernels.__file__).parent
 
@@ -25,49 +25,77 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device=kernels.device())
 
 
-def both_ways(op, *inputs):
+def compiled(op, *inputs, **gpu):
+    """Return the kernels of forward and backward."""
     inputs = [x.requires_grad_(x.is_floating_point() or x.is_complex()) for x in inputs]
-    result = op(*inputs)
-    torch.autograd.grad(result, [x for x in inputs if x.requires_grad], torch.empty_like(result))
+    with kernels.backend("triton"), compiling_only(**gpu) as built:
+        result = op(*inputs)
+        torch.autograd.grad(result, [x for x in inputs if x.requires_grad], torch.empty_like(result))
+    return built
 
 
-def compiled(op, *inputs):
-    with kernels.backend("triton"):
-        return compile_launches(lambda: both_ways(op, *inputs), PLANS, arch=90)
+def layer_norm(x, weight):
+    return kernels.layer_norm(x, weight.shape, weight, weight)
 
 
-def other_paths():
+def smoothed(x):
+    return kernels.cross_entropy(x, empty(len(x), dtype=torch.int64), label_smoothing=0.1)
+
+
+def other_paths(family):
     """What the table's small float32 inputs do not reach."""
-    labels = empty(4, dtype=torch.int64)
-    yield kernels.hardswish, empty(3, 2**30)[:, :64]  # 64-bit offsets
-    yield kernels.huber_loss, empty(300, 300), empty(300, 300).T  # a tiled sum in two steps
-    yield kernels.gelu, empty(9, dtype=torch.float64)
-    yield kernels.elu, empty(9, dtype=torch.float64)
-    yield kernels.sgn, empty(9, dtype=torch.complex128).conj()
-    yield (lambda x: kernels.softmax(x, 1)), empty(4, 50_257)
-    yield (lambda x, w: kernels.layer_norm(x, w.shape, w, w)), empty(4, 20_000), empty(20_000)
-    yield (lambda x: kernels.cross_entropy(x, labels, label_smoothing=0.1)), empty(4, 50_257)
+    long_rows = [empty(4, 50_257), empty(300, 20_000)]
+    return {
+        "hard": [(kernels.hardswish, empty(3, 2**30)[:, :64])],  # 64-bit offsets
+        "huber": [(kernels.huber_loss, empty(300, 300), empty(300, 300).T)],  # a tiled sum
+        "clamp": [(kernels.clamp_min, empty(8, 3, 4096), empty(3, 1))],  # partial sums
+        "gated": [(kernels.gelu, empty(9, dtype=torch.float64))],
+        "elu": [(kernels.elu, empty(9, dtype=torch.float64))],
+        "sgn": [(kernels.sgn, empty(9, dtype=torch.complex128).conj())],
+        "softmax": [(lambda x: kernels.softmax(x, 1), x) for x in long_rows],
+        "norms": [(layer_norm, x, empty(x.shape[1])) for x in long_rows],
+        "cross_entropy": [(smoothed, x) for x in long_rows],
+    }.get(family, [])
 
 
-def test_every_function_compiles_for_sm_90():
-    built = []
-    for case in CASES:
-        built += compiled(case.ours, *case.inputs())
-    for op, *inputs in other_paths():
-        built += compiled(op, *inputs)
-    assert all(".target sm_90" in kernel.asm["ptx"] and kernel.asm["cubin"] for kernel in built)
+def of(family, **gpu):
+    calls = [(case.ours, *case.inputs()) for case in CASES if case.family == family]
+    return [kernel for call in calls + other_paths(family) for kernel in compiled(*call, **gpu)]
 
-    # The first stage of the compiler's output names each function that was called.
+
+def not_reached(built, paths):
+    """The first stage of the compiler's output names each kernel, and each function it calls."""
     reached = "".join(kernel.asm["source"] for kernel in built)
-    files = [*PACKAGE.glob("ops/*/*kernel.py"), *PACKAGE.glob("backends/triton/device/*.py")]
-    missing = [
-        f"{path.parent.name}.{path.stem}.{node.name}"
-        for path in files
+    kernel_functions = {kernel.src.fn.__name__ for kernel in built}
+    functions = [
+        (f"{path.parent.name}.{path.stem}.{node.name}__", node.name)
+        for path in paths
         for node in ast.parse(path.read_text()).body
-        if isinstance(node, ast.FunctionDef) and node.decorator_list and node.name != "entry"
+        if isinstance(node, ast.FunctionDef) and node.decorator_list
     ]
-    assert len(missing) > 80
-    assert [name for name in missing if f"{name}__" not in reached] == []
+    assert functions
+    return [name for full, name in functions if full not in reached and name not in kernel_functions]
+
+
+@pytest.mark.parametrize("family", [of_family(name, name, id=name) for name in FAMILIES])
+def test_every_function_of_a_family_compiles_for_sm_90(family):
+    built = of(family)
+    assert all(".target sm_90" in kernel.asm["ptx"] and kernel.asm["cubin"] for kernel in built)
+    assert not_reached(built, PACKAGE.glob(f"ops/{family}/*kernel.py")) == []
+
+
+def test_every_shared_function_compiles_for_sm_90():
+    built = [kernel for family in FAMILIES for kernel in of(family)]
+    shared = [PACKAGE / "backends/triton/helpers.py"]
+    shared += [PACKAGE / f"elementwise/triton/{name}.py" for name in ("access", "maths", "traversals")]
+    assert not_reached(built, shared) == []
+
+
+@pytest.mark.parametrize("arch", [80, 100])
+@pytest.mark.parametrize("family", [of_family(f, f, id=f) for f in ("clamp", "softmax", "norms", "cross_entropy")])
+def test_whole_kernels_compile_for_other_gpus(family, arch):
+    built = [kernel for call in other_paths(family) for kernel in compiled(*call, arch=arch)]
+    assert built and all(f".target sm_{arch}" in kernel.asm["ptx"] for kernel in built)
 
 
 @pytest.mark.parametrize(
@@ -76,9 +104,10 @@ def test_every_function_compiles_for_sm_90():
         (kernels.relu, (2**20 + 1,)),
         (lambda x: kernels.clamp(x, 0, 1), (2**20 + 1,)),
         (kernels.glu, (64, 112)),
-        (lambda x: kernels.softmax(x, 1), (4, 50_257)),
+        (lambda x: kernels.softmax(x, 1), (300, 50_257)),
+        (lambda x: kernels.softmax(x, 1), (4096, 1000)),
     ],
-    ids=["dense", "mask", "strided", "rows"],
+    ids=["dense", "mask", "strided", "long_rows", "multiple_of_8"],
 )
 def test_awkward_lengths_keep_their_128_bit_stores(op, shape):
     for kernel in compiled(op, empty(*shape)):
@@ -86,15 +115,19 @@ def test_awkward_lengths_keep_their_128_bit_stores(op, shape):
 
 
 @pytest.mark.parametrize("length", [8192, 2**17])
-def test_rows_fit_the_shared_memory_of_a_smaller_gpu(length, monkeypatch):
-    limit = 99 * 2**10  # That of an RTX 4090.
-    monkeypatch.setattr("op_by_op.backends.triton.launcher._gpu", lambda: (2, limit))
+@pytest.mark.parametrize("limit", [64 * 2**10, 99 * 2**10], ids=["T4", "RTX_4090"])
+def test_rows_fit_the_shared_memory_of_a_smaller_gpu(length, limit):
     x, weight = empty(8, length, dtype=torch.float32), empty(length, dtype=torch.float32)
-    built = compiled(lambda x, w: kernels.softmax(kernels.rms_norm(x, w.shape, w), 1), x, weight)
+    built = compiled(
+        lambda x, w: kernels.softmax(kernels.rms_norm(x, w.shape, w), 1),
+        *(x, weight),
+        processors=2,
+        shared_bytes=limit,
+    )
     assert 0 < max(kernel.metadata.shared for kernel in built) <= limit
 
 
-def test_a_tile_loads_widely_at_multiples_of_8():
+def test_a_tile_is_vectorised_at_multiples_of_8():
     (kernel,) = compiled(lambda x: kernels.contiguous(x.T), empty(200, 136))
     assert set(re.findall(r"(?:ld|st)\.global\S*", kernel.asm["ptx"])) == {
         "ld.global.v4.b32",
@@ -102,27 +135,29 @@ def test_a_tile_loads_widely_at_multiples_of_8():
     }
 
 
+@pytest.mark.family("softmax", "norms", "cross_entropy")
 def test_a_sum_that_needs_no_load_is_still_shared_between_threads():
     """Otherwise each thread unrolls the whole row, and the compiler runs for many minutes."""
-    labels = empty(4, dtype=torch.int64)
     built = [
-        *compiled(lambda x: kernels.cross_entropy(x, labels, label_smoothing=0.1), empty(4, 4096)),
+        *compiled(smoothed, empty(4, 4096)),
         *compiled(lambda x: kernels.log_softmax(x, 1).sum(), empty(4, 20_000)),
         *compiled(lambda x: kernels.rms_norm(x.expand(4, 4096), (4096,)), empty(4, 1)),
     ]
     assert max(kernel.asm["ptx"].count(";") for kernel in built) < 5000
 
 
-def test_an_edited_stage_is_not_served_from_tritons_cache(tmp_path):
-    shutil.copytree(PACKAGE, tmp_path / "kernels")
+def test_an_edited_function_is_not_served_from_tritons_cache(tmp_path):
+    shutil.copytree(PACKAGE, tmp_path / "op_by_op")
     script = """
-import torch, kernels
-from op_by_op.backends.triton.ahead import compile_launches
-x = torch.empty(4, 64, device=kernels.device())
-print(compile_launches(lambda: kernels.log_softmax(x, 1), kernels.runtime.op.PLANS)[0].hash)
+import torch, op_by_op as kernels
+from op_by_op.backends.triton.private import compiling_only
+with compiling_only() as built:
+    kernels.hardswish(torch.empty(4, 64, device=kernels.device()))
+print(built[0].hash)
 """
-    stage, hashes = tmp_path / "kernels/ops/softmax/kernel.py", set()
-    for old in ("", " - tl.log(total)"):
-        stage.write_text(stage.read_text().replace(old, ""))
+    # The traversal gets hardswish as an argument, and hardswish calls the function that is edited.
+    edited, hashes = tmp_path / "op_by_op/ops/hard/kernel.py", set()
+    for old in ("", " * (1 / 6)"):
+        edited.write_text(edited.read_text().replace(old, ""))
         hashes.add(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path))
     assert len(hashes) == 2

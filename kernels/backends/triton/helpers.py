@@ -50,7 +50,7 @@ def row_length(shape):
 def row_tile(tile, shape, ROWS: tl.constexpr):
     """Return the coordinates of a tile of neighbouring rows, and a mask of those that exist."""
     sizes = shape[0]
-    place = coordinates(tile, (tl.cdiv(sizes[0], ROWS),) + sizes[1:])
+    place = coordinates(tl.cast(tile, tl.int32), (tl.cdiv(sizes[0], ROWS),) + sizes[1:])
     row = (place[0].to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None],) + place[1:]
     exists = row[0] < sizes[0]
     if len(sizes) > 1:

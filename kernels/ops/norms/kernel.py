@@ -27,8 +27,8 @@ from ...backends.triton.helpers import (
 @triton.jit
 def block_moments(x, mask, count, CENTRE: tl.constexpr):
     """Return the moments of a block that has `count` columns, and holds 0 in the other lanes."""
-    mean = correction = tl.zeros((x.shape[0], 1), x.dtype)
-    count = mean + count.to(x.dtype)
+    zero = tl.zeros((x.shape[0], 1), x.dtype)
+    count, mean, correction = zero + count.to(x.dtype), zero, zero
     if CENTRE:
         mean = tl.sum(x, axis=1, keep_dims=True) / count
         x = tl.where(
