@@ -11,6 +11,10 @@ from ..bench_types import BOTH, Bench, Draw, Peer, dense
 from ..case_types import Call, Check, Family, OpInfo, Rowwise, floats, passing
 
 PEERS = [Peer("flaggems", "cross_entropy_loss"), Peer("liger", "liger_cross_entropy")]
+LADDER: dict[str, Any] = {
+    "rungs": ("stored", "rebuilt", "peeled"),  # `blockwise` changes only backward.
+    "backward_rungs": ("stored", "rebuilt", "blockwise", "peeled"),
+}
 
 
 def logits(d: Draw, rows: int, classes: int) -> tuple[Tensor, Tensor]:
@@ -71,9 +75,10 @@ CASES = Family(
             lambda d: logits(d, d.width, 32 if d.small else 128256),
             F.cross_entropy,
             peers=PEERS,
+            **LADDER,
         ),
-        shaped("odd_vocabulary", 8192, 50257),
-        shaped("few_long_rows", 8, 151936),
+        shaped("odd_vocabulary", 8192, 50257, **LADDER),
+        shaped("few_long_rows", 8, 151936, **LADDER),
         shaped("short_rows", 2**20, 10),
     ],
     opinfo=[OpInfo("cross_entropy")],
