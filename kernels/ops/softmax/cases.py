@@ -39,12 +39,18 @@ CASES = Family(
     ],
     representatives=["softmax"],
     bench=[
-        dense("softmax", lambda d: (d(d.rows, d.width), -1), F.softmax, peers=PEERS),
+        dense(
+            "softmax",
+            lambda d: (d(d.rows, d.width), -1),
+            F.softmax,
+            peers=PEERS,
+            rungs=("three_passes", "online", "in_registers"),
+        ),
         dense("log_softmax", lambda d: (d(d.rows, d.width), -1), F.log_softmax, peers=LOG_PEERS),
-        shaped("long_rows", 1024, 131072, kinds=BOTH),
-        shaped("one_long_row", 1, 151936, dtypes=("float32",)),
-        shaped("few_long_rows", 8, 151936, dtypes=("float32",)),
-        shaped("short_rows", 2**20, 8, dtypes=("float32",)),
+        shaped("long_rows", 1024, 131072, kinds=BOTH, rungs=("three_passes", "online")),
+        shaped("one_long_row", 1, 151936, dtypes=("float32",), rungs=("online", "split_rows")),
+        shaped("few_long_rows", 8, 151936, dtypes=("float32",), rungs=("online", "split_rows")),
+        shaped("short_rows", 2**20, 8, dtypes=("float32",), rungs=("in_registers", "many_rows")),
     ],
     opinfo=[
         OpInfo("softmax", "softmax"),
