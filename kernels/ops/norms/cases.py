@@ -67,7 +67,14 @@ CASES = Family(
     representatives=["layer_norm"],
     bench=[
         dense("rms_norm", operands(1), **RMS),
-        dense("layer_norm", operands(2), peers=[GEMS, LIGER], **LAYER),
+        dense(
+            "layer_norm",
+            operands(2),
+            peers=[GEMS, LIGER],
+            rungs=("in_registers",),
+            backward_rungs=("stored_terms", "atomics", "resident", "pipelined"),
+            **LAYER,
+        ),
         Bench("rms_norm", "short_rows", operands(1, 2**20, 128), kinds=BOTH, **RMS),
         # Liger normalises over the last dimension only.
         Bench(
@@ -76,6 +83,7 @@ CASES = Family(
             operands(2, 8, 64, 128, 128),
             kinds=("forward_backward",),
             peers=[GEMS],
+            backward_rungs=("looped", "split_rows"),
             **LAYER,
         ),
     ],
