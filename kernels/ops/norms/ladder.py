@@ -101,8 +101,10 @@ def atomics_kernel(
     x_hat, h = (x - mean) * rstd, dy * weight
     dx = rstd * (h - tl.sum(h) / n - x_hat * (tl.sum(h * x_hat) / n))
     tl.store(dx_ptr + row * n + column, dx, mask)
+    # region atomic_adds
     tl.atomic_add(dweight_ptr + column, dy * x_hat, mask, sem="relaxed")
     tl.atomic_add(dbias_ptr + column, dy, mask, sem="relaxed")
+    # endregion
 
 
 def launch_atomics(out, x, weight, mean, rstd, dy):
@@ -169,6 +171,7 @@ def chunk_moments_kernel(x_ptr, partials_ptr, n, chunk, BLOCK: tl.constexpr):
         block_mean = tl.sum(x) / block_count
         deviation = tl.where(column < n, x - block_mean, 0)
 
+        # Chan's rule, with the block as b and the blocks before it as a.
         gap, share = block_mean - mean, block_count / (count + block_count)
         m2 += tl.sum(deviation * deviation) + gap * gap * count * share
         mean += gap * share
