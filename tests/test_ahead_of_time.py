@@ -30,7 +30,9 @@ def compiled(op, *inputs, **gpu):
     inputs = [x.requires_grad_(x.is_floating_point() or x.is_complex()) for x in inputs]
     with kernels.backend("triton"), compiling_only(**gpu) as built:
         result = op(*inputs)
-        torch.autograd.grad(result, [x for x in inputs if x.requires_grad], torch.empty_like(result))
+        torch.autograd.grad(
+            result, [x for x in inputs if x.requires_grad], torch.empty_like(result)
+        )
     return built
 
 
@@ -74,7 +76,9 @@ def not_reached(built, paths):
         if isinstance(node, ast.FunctionDef) and node.decorator_list
     ]
     assert functions
-    return [name for full, name in functions if full not in reached and name not in kernel_functions]
+    return [
+        name for full, name in functions if full not in reached and name not in kernel_functions
+    ]
 
 
 @pytest.mark.parametrize("family", [of_family(name, name, id=name) for name in FAMILIES])
@@ -87,12 +91,16 @@ def test_every_function_of_a_family_compiles_for_sm_90(family):
 def test_every_shared_function_compiles_for_sm_90():
     built = [kernel for family in FAMILIES for kernel in of(family)]
     shared = [PACKAGE / "backends/triton/helpers.py"]
-    shared += [PACKAGE / f"elementwise/triton/{name}.py" for name in ("access", "maths", "traversals")]
+    shared += [
+        PACKAGE / f"elementwise/triton/{name}.py" for name in ("access", "maths", "traversals")
+    ]
     assert not_reached(built, shared) == []
 
 
 @pytest.mark.parametrize("arch", [80, 100])
-@pytest.mark.parametrize("family", [of_family(f, f, id=f) for f in ("clamp", "softmax", "norms", "cross_entropy")])
+@pytest.mark.parametrize(
+    "family", [of_family(f, f, id=f) for f in ("clamp", "softmax", "norms", "cross_entropy")]
+)
 def test_whole_kernels_compile_for_other_gpus(family, arch):
     built = [kernel for call in other_paths(family) for kernel in compiled(*call, arch=arch)]
     assert built and all(f".target sm_{arch}" in kernel.asm["ptx"] for kernel in built)

@@ -93,8 +93,8 @@ def test_refresh_leaves_a_failing_notebook_alone(tmp_path, source):
 def test_one_changed_comparison_fails_the_chapter(tmp_path, backend, file):
     if backend not in kernels.available_backends():
         pytest.skip(f"the {backend} backend cannot run here")
-    shutil.copytree(ROOT / "kernels", tmp_path / "kernels")
-    target = tmp_path / "kernels/ops/relu" / file
+    shutil.copytree(ROOT / "kernels", tmp_path / "op_by_op")
+    target = tmp_path / "op_by_op/ops/relu" / file
     right = book.source(f"ops/relu/{file}", "relu_backward")
     before, comparison, after = right.rpartition("y <= 0")
     assert comparison, "relu_backward no longer has the comparison that this test changes"

@@ -11,6 +11,7 @@ import torch
 from ..backends import triton
 from ..runtime.arguments import COMPLEX, FLOATS, INTEGERS, widened
 from ..runtime.definition import Rule
+from ..runtime.launching import signature
 from ..runtime.op import Op
 from ..runtime.strides import Shape, Tensors, broadcast_shape
 from .functions import Function
@@ -34,6 +35,7 @@ def on_each_backend(op: Op, function: Function) -> Callable[[Rule], Rule]:
         if function.metal is not None:
             op.metal(partial(launch, "metal"))
         op.definition.lazy_bits = True  # A traversal applies conj and neg bits as it loads.
+        op.definition.replayable = True
         return launch
 
     return attach
@@ -63,7 +65,7 @@ def cached(
     *options: Any,
 ) -> None:
     """Run the launch that `bind(backend, tensors, *options)` makes for tensors of this layout."""
-    key = (backend, bind, options, triton.gpu(), *map(_signature, tensors))
+    key = (backend, bind, options, triton.gpu(), *map(signature, tensors))
     launch = PLANS.get(key)
     if launch is None:
         refuse_other_dtypes(tensors)
@@ -71,13 +73,6 @@ def cached(
             PLANS.clear()
         launch = PLANS[key] = bind(backend, tensors, *options)
     launch(tensors, scalars)
-
-
-def _signature(t: torch.Tensor | None) -> tuple[Any, ...] | None:
-    """Everything about a tensor that a plan or a compiled kernel may rely on."""
-    if t is None:
-        return None
-    return t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16, t.is_neg(), t.is_conj()
 
 
 def refuse_other_dtypes(tensors: Tensors) -> None:

@@ -16,9 +16,10 @@ from .rows import Rows
 _helpers = triton.load(triton.__name__, "helpers")
 
 T = {
-    "area": 4096,
+    "tiny_area": 1024,
+    "tiny_per_warp": 256,
     "per_warp": 1024,
-    "split_below": 2,
+    "split_below": 1,
     "split_programs": 4,
     "split_least": 1024,
     "split_most": 4096,
@@ -46,6 +47,14 @@ class Tiling:
     splits: int
     chunk: int
     options: dict[str, Any]  # The tile's shape and the compiler's options, as a launch's keywords.
+
+    @property
+    def split_lanes(self) -> int:
+        """How many lanes load a row's partial results.
+
+        With fewer lanes than threads, Triton would repeat that reduction in every warp.
+        """
+        return max(power_of_2(self.splits), 32 * self.options["num_warps"] // self.options["ROWS"])
 
 
 def tile(rows: Rows, height: int, block: int, per_warp: int) -> tuple[int, dict[str, Any]]:
@@ -95,8 +104,10 @@ def for_triton(
     # Many short rows share a program, and a row that fits has one to itself.
     if n <= widest:
         block = power_of_2(n)
-        height = max(height, tile_area(rows, T["area"], gpu) // block)
-        tiles, options = tile(rows, height, block, T["per_warp"])
+        # A tiny row is spread over several threads, whose shuffles need more warps to hide them.
+        area, per_warp = (T["tiny_area"], T["tiny_per_warp"]) if n <= 32 else (4096, T["per_warp"])
+        height = max(height, tile_area(rows, area, gpu) // block)
+        tiles, options = tile(rows, height, block, per_warp)
         return Tiling(True, tiles, 1, block, options | common)
 
     # A longer row loops. If it is read twice, large blocks are better: fewer rows are then in
@@ -121,12 +132,13 @@ def for_triton(
     )
 
 
-def sum_partials(partials: torch.Tensor, total: torch.Tensor) -> None:
+def sum_partials(partials: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
     """Launch the Triton kernel that adds up the rows of `partials`, into a contiguous `total`."""
     count, n = partials.shape
-    height = min(power_of_2(count), 128)
+    height = min(power_of_2(count), 512)
     block = 4096 // height
     _helpers.sum_partials[(cdiv(n, block),)](partials, total, count, n, ROWS=height, BLOCK=block)
+    return total
 
 
 # These two agree with helpers.metal.

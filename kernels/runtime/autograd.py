@@ -10,7 +10,8 @@ import torch
 from torch.autograd import forward_ad
 
 from . import batching, derivatives, private
-from .definition import Call, run
+from .definition import Call
+from .launching import run
 from .saved import Record
 from .strides import Tensors
 
@@ -47,7 +48,7 @@ def execute(call: Call, tensors: Tensors) -> Tensors:
     """Run a call below autograd, and list its outputs."""
     if is_watched(tensors):
         return call.op.schema.outputs(call.op.operators[call.backend](*call.args))
-    return call.op.schema.outputs(run(call, tensors))
+    return run(call, tensors)
 
 
 def _refuse_to_differentiate_a_write(call: Call, tensors: Tensors) -> None:

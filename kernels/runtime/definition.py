@@ -1,16 +1,13 @@
-"""`Definition`: the parts of one op, and the step from real tensors to its launch."""
+"""`Definition`: the parts of one op, and one call of it."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from . import private
 from .choice import BACKENDS
-from .overlap import refuse_overlap, refuse_unwritable
 from .schema import Schema
 from .strides import Tensors
 
@@ -28,6 +25,7 @@ class Definition:
     batched: Sequence[int] = ()  # The positions of the arguments that take a batch dimension.
     autocast: str | None = None
     lazy_bits: bool = False  # Whether the launches read conj and neg bits themselves.
+    replayable: bool = False  # Whether the Triton launch only allocates and starts our kernels.
     launches: dict[str, Rule] = field(default_factory=dict)  # By backend.
     operators: dict[str, Any] = field(default_factory=dict)  # By backend, in `torch.ops`.
     save: Rule | None = None
@@ -51,12 +49,11 @@ class Call:
         return Call(self.op, self.backend, self.op.schema.with_tensors(self.args, tensors))
 
 
-def allocate(call: Call, tensors: Tensors) -> Any:
-    """Check a call and return its result, not yet filled in. The tensors may be fake."""
+def allocate(call: Call, tensors: Tensors) -> Tensors:
+    """Check a call and list its outputs, not yet filled in. The tensors may be fake."""
     op = call.op
     refuse_mixed_devices(op, tensors)
-    result = op.allocate(*call.args)
-    outputs = _checked_outputs(op, result, tensors)
+    outputs = _checked_outputs(op, op.allocate(*call.args), tensors)
     if missing := BACKENDS[call.backend].MISSING_DTYPES:
         for tensor in (*tensors, *outputs):
             if tensor is not None and tensor.dtype in missing:
@@ -64,7 +61,7 @@ def allocate(call: Call, tensors: Tensors) -> Any:
                     f"{op.name}: Metal has no 64-bit floats (float64), so it cannot take "
                     f"{tensor.dtype}. Convert to 32 bits, or use the triton backend."
                 )
-    return result
+    return outputs
 
 
 def refuse_mixed_devices(op: Definition, tensors: Tensors) -> None:
@@ -107,73 +104,3 @@ def _checked_outputs(op: Definition, result: Any, inputs: Tensors) -> Tensors:
 def _owner(tensor: Tensor) -> Tensor:
     base = private.base_of(tensor)
     return tensor if base is None else base
-
-
-def run(call: Call, tensors: Tensors, result: Any = None) -> Any:
-    """Launch on real tensors, and return the result. It is allocated here unless it is given."""
-    op, schema = call.op, call.op.schema
-    launch = op.launches.get(call.backend)
-    if launch is None:
-        raise NotImplementedError(
-            f"{op.name} has no {call.backend} kernel: define one, or choose the other backend "
-            "with kernels.backend(...)"
-        )
-    written = _written(call, tensors) if schema.mutated else []
-    if result is None:
-        result = allocate(call, tensors)
-    for destination in (*schema.outputs(result), *written):
-        if destination is not None and destination.numel():
-            break
-    else:
-        return result  # There is nothing to write, and a launch of no threads is an error in Metal.
-
-    readable = [t if t is None else _readable(t, op.lazy_bits) for t in tensors]
-    args = schema.with_tensors(call.args, readable)
-    if schema.returns is not None:
-        args.insert(0, result)
-    if private.any_autocast_enabled() or destination.is_mps:
-        with private.without_autocast():  # As it is when torch.compile runs the launch.
-            BACKENDS[call.backend].run(launch, args, destination)
-    else:
-        BACKENDS[call.backend].run(launch, args, destination)
-    if written:
-        _finish_writing(written, tensors, readable)
-    return result
-
-
-def _readable(tensor: Tensor, lazy_bits: bool) -> Tensor:
-    """Return a tensor whose memory holds its values, which is all that a kernel can see."""
-    if private.is_zero_tensor(tensor):
-        return stored_zero(tensor)
-    if not lazy_bits and (tensor.is_neg() or tensor.is_conj()):
-        return tensor.resolve_conj().resolve_neg()
-    return tensor
-
-
-def stored_zero(tensor: Tensor) -> Tensor:
-    """Give one real element to a zero tensor without storage, such as `torch.sgn` sends back."""
-    return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
-
-
-def _written(call: Call, tensors: Tensors) -> list[Tensor]:
-    """Return the arguments that the op mutates, having checked that a kernel can write to them."""
-    schema = call.op.schema
-    written = [t for t in schema.tensors(call.args, schema.mutated) if t is not None]
-    by_storage = defaultdict(list)  # An optimizer has too many tensors to compare every pair.
-    for tensor in tensors:
-        if tensor is not None and not private.is_zero_tensor(tensor):
-            by_storage[tensor.untyped_storage().data_ptr()].append(tensor)
-    for destination in written:
-        refuse_unwritable(destination)
-        for other in by_storage[destination.untyped_storage().data_ptr()]:
-            refuse_overlap(destination, other)
-    return written
-
-
-def _finish_writing(written: list[Tensor], tensors: Tensors, readable: Tensors) -> None:
-    copies = {id(t): copy for t, copy in zip(tensors, readable, strict=True) if copy is not t}
-    for destination in written:
-        if id(destination) in copies:  # It has a conj or neg bit, so the kernel wrote to a copy.
-            destination.detach().copy_(copies[id(destination)])
-    # A kernel writes behind autograd's back. This tells it that saved copies are out of date.
-    torch.autograd.graph.increment_version(written)

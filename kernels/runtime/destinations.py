@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from . import autograd, private
-from .definition import Call, allocate, refuse_mixed_devices, run
+from .definition import Call, allocate, refuse_mixed_devices
+from .launching import run
 from .op import Op, prepare
 from .overlap import refuse_overlap, refuse_self_overlap, refuse_unwritable, same_storage
 from .schema import Scalar
@@ -123,7 +124,7 @@ def _describe(call: Call, tensors: Tensors, destination: Tensor) -> Tensors:
             else torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta")
             for t in present
         ]
-        outputs = call.op.schema.outputs(allocate(call.with_tensors(inputs), (*inputs, out)))
+        outputs = allocate(call.with_tensors(inputs), (*inputs, out))
         if len(_DESCRIPTIONS) >= _MOST_DESCRIPTIONS:
             _DESCRIPTIONS.clear()
         _DESCRIPTIONS[key] = outputs
@@ -157,7 +158,7 @@ def _resize(name: str, tensors: Tensors, out: Tensor, result: Tensor, traced: bo
 def _write(call: Call, tensors: Tensors, destination: Tensor, described: Tensors) -> Tensors:
     auxiliary = [torch.empty_like(like, device=destination.device) for like in described[1:]]
     outputs = (destination, *auxiliary)
-    run(call, tensors, call.op.schema.result(outputs))
+    run(call, tensors, outputs)
     # A kernel writes behind autograd's back. This tells it that saved copies are out of date.
     torch.autograd.graph.increment_version(destination)
     return outputs

@@ -8,7 +8,8 @@ import torch
 
 from . import autograd, private
 from .choice import BACKENDS
-from .definition import Call, Definition, allocate, run
+from .definition import Call, Definition, allocate
+from .launching import run
 
 # A copy vendored under another name gets a namespace of its own, so that both can be loaded.
 PACKAGE = __name__.rsplit(".", 2)[0]
@@ -46,6 +47,12 @@ def _register_overload(op: Definition, name: str, backend: str) -> Any:
         args = (*args, *(parameter.default for parameter in schema.parameters[len(args) :]))
         return Call(op, backend, args), schema.tensors(args)
 
+    def real(*args: Any) -> Any:
+        return schema.result(run(*prepared(args)))
+
+    def fake(*args: Any) -> Any:
+        return schema.result(allocate(*prepared(args)))
+
     def differentiable(*args: Any) -> Any:
         # An exported graph calls the operator without passing through `autograd.apply`.
         call, tensors = prepared(args)
@@ -55,9 +62,9 @@ def _register_overload(op: Definition, name: str, backend: str) -> Any:
         with private.below_autograd():
             return operator(*args)
 
-    _library.impl(overload, lambda *args: run(*prepared(args)), "CompositeExplicitAutograd")
+    _library.impl(overload, real, "CompositeExplicitAutograd")
     _library.impl(overload, differentiable, "Autograd")
-    torch.library.register_fake(operator, lambda *args: allocate(*prepared(args)), lib=_library)
+    torch.library.register_fake(operator, fake, lib=_library)
     for lazy in ("Conjugate", "Negative", "ZeroTensor"):  # Or the dispatcher would copy these.
         _library.impl(overload, torch.library.fallthrough_kernel, lazy)
     return operator

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from . import replay
+
 try:
     import triton.language as tl
 except ImportError:
@@ -76,9 +78,17 @@ def _describe(index: int) -> Gpu:
     return Gpu(facts.name, facts.multi_processor_count, facts.shared_memory_per_block_optin)
 
 
-def load(package: str | None, module: str) -> Any:
-    """Import a module that needs Triton, or return None where Triton is not installed."""
-    return import_module(f".{module}", package) if INSTALLED else None
+@cache
+def load(package: str | None, name: str) -> Any:
+    """Import a module that needs Triton, or return None where Triton is not installed.
+
+    The launch cache hears of every launch of the module's kernels.
+    """
+    if not INSTALLED:
+        return None
+    module = import_module(f".{name}", package)
+    private.report_launches(module, replay.started)
+    return module
 
 
 def constant(value: Any) -> Any:

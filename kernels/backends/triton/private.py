@@ -8,8 +8,8 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
-from types import SimpleNamespace
+from functools import cache, partial
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,21 @@ def default_allocator(allocate: Callable[..., Any]) -> None:
     """Give this thread an allocator, if it has none. `tl.make_tensor_descriptor` needs one."""
     if isinstance(_allocation._allocator.get(), _allocation.NullAllocator):
         triton.set_allocator(allocate)
+
+
+def report_launches(module: ModuleType, report: Callable[..., None]) -> None:
+    """After each launch of a kernel of `module`, call `report(compiled kernel, all arguments)`."""
+
+    def run(kernel: Any, *args: Any, grid: tuple[int, ...], **options: Any) -> Any:
+        compiled = JITFunction.run(kernel, *args, grid=grid, **options)
+        if compiled is not None:  # The interpreter compiles nothing.
+            named = [options[name] for name in kernel.arg_names[len(args) :]]
+            report(compiled[(*grid, 1, 1)[:3]], (*args, *named))
+        return compiled
+
+    for kernel in vars(module).values():
+        if isinstance(kernel, JITFunction) and kernel.fn.__module__ == module.__name__:
+            kernel.run = partial(run, kernel)  # type: ignore[method-assign]
 
 
 def interpret_every_kernel() -> None:

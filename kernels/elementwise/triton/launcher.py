@@ -30,7 +30,7 @@ def total(function: Function, layout: Layout, divisor: int) -> tuple[Launch, int
 
 def vector_length(layout: Layout) -> int:
     """Return how many elements of the widest streamed operand fill one load."""
-    streamed = [o.dtype.itemsize for o in layout.operands if any(o.strides)]
+    streamed = [o.dtype.itemsize for o in layout.operands if any(o.strides) and not o.summed]
     return VECTOR_BYTES // max(streamed, default=4)
 
 
@@ -119,7 +119,7 @@ def _traversal(layout: Layout) -> Callable[[Function, Layout, bool, int], BoundK
     return _tiled if roomy and width % 4 else _strided
 
 
-SUMMED = {"warps": 4, "loads": 1, "waves": 16, "wide": 32}
+SUMMED = {"warps": 4, "loads": 1, "waves": 32, "wide": 32}
 
 
 def summed(function: Function, layout: Layout) -> tuple[Launch, int]:
@@ -127,16 +127,17 @@ def summed(function: Function, layout: Layout) -> tuple[Launch, int]:
     run, sizes, strides, operands = _in_runs(layout)
     kept_dims, summed_dims = layout.kept_and_summed()
     kept, terms = (math.prod(sizes[dim] for dim in dims) for dims in (kept_dims, summed_dims))
-    warps, sums_runs = SUMMED["warps"], summed_dims[0] == 0
+    warps, sums_runs = 16 if function is IDENTITY else SUMMED["warps"], summed_dims[0] == 0
     lanes = block_size(layout, 32 * warps * max(run, 4) * SUMMED["loads"]) // run
     # The block goes first along the fastest dimension, so that its loads are coalesced.
-    across = lanes if sums_runs else lanes // min(next_power_of_2(kept), SUMMED["wide"])
+    wide = 2 if function is IDENTITY else SUMMED["wide"]
+    across = lanes if sums_runs else lanes // min(next_power_of_2(kept), wide)
     block_terms = min(next_power_of_2(terms), across)
     block_kept = lanes // block_terms
     # Programs share a sum until there are enough of them, but each takes at least a few blocks.
     tiles, blocks = cdiv(kept, block_kept), cdiv(terms, block_terms)
     share = max(cdiv(blocks, cdiv(SUMMED["waves"] * gpu().processors, tiles)), 8)
-    splits = cdiv(blocks, share)
+    splits = 1 if function is IDENTITY else cdiv(blocks, share)
 
     def only(dims: list[int]) -> tuple[object, ...]:
         each = [tuple(numbers[dim] for dim in dims) for numbers in (sizes, *strides)]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import triton.language as tl
 
+from ...backends.triton.replay import started
 from ...runtime.arguments import widened
 from ...runtime.strides import Tensors
 from ..functions import Function
@@ -132,11 +133,14 @@ class BoundKernel:
             tensors = [tensors[0] if operand.absent else tensor for tensor, operand in pairs]
         arguments = (*self.sizes, *_WORDS.unpack(self.pack(*scalars)), *self.code)
         if self.compiled:  # It takes each tensor's address and nothing else.
-            return self.compiled(tuple(tensors), *arguments)
-        pointers = tuple(map(_real_view, tensors, self.plan.operands))
-        # `traversal[grid]` inspects every argument to find the compiled kernel. Once is enough.
-        if kernel := self.traversal[(self.programs,)](pointers, *arguments, **self.options):
-            self.compiled = kernel[(self.programs, 1, 1)]
+            self.compiled(tuple(tensors), *arguments)
+        else:
+            pointers = tuple(map(_real_view, tensors, self.plan.operands))
+            # `traversal[grid]` inspects every argument to find the compiled kernel. Once is enough.
+            kernel = self.traversal[(self.programs,)](pointers, *arguments, **self.options)
+            self.compiled = kernel and kernel[(self.programs, 1, 1)]  # The interpreter gives None.
+        if self.compiled:
+            started(self.compiled, (tuple(tensors), *arguments))
 
 
 def _real_view(tensor: torch.Tensor, operand: Access) -> torch.Tensor:

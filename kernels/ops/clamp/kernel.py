@@ -53,10 +53,17 @@ def clamp_max_tensor_backward(grad, x, high, shares_ties):
 
 @triton.jit
 def clamp_tensor_backward(grad, x, low, high, shares_ties):
-    shares = shares_ties != 0
-    tie = shares & (low < high) & ((x == low) | (x == high))
-    to_x = tl.where(shares, ~((x < low) | (x > high)), (x >= low) & (x <= high))
-    to_low = (x < low) & tl.where(shares, low <= high, low < high) | tie & (x == low)
-    to_high = (x > high) & (~shares | (low == low)) | (low > high) | tie & (x == high)
-    grad = tl.where(tie, 0.5 * grad, grad)
-    return tl.where(to_x, grad, 0), tl.where(to_low, grad, 0), tl.where(to_high, grad, 0)
+    # A branch, which all lanes take alike, because `tl.where` would work out both conventions.
+    if shares_ties != 0:
+        tie = (low < high) & ((x == low) | (x == high))
+        to_x = ~((x < low) | (x > high))
+        to_low = (x < low) & (low <= high) | tie & (x == low)
+        to_high = (x > high) & (low == low) | (low > high) | tie & (x == high)
+        half = tl.where(tie, 0.5 * grad, grad)
+        results = tl.where(to_x, half, 0), tl.where(to_low, half, 0), tl.where(to_high, half, 0)
+    else:
+        to_x = (x >= low) & (x <= high)
+        to_low = (x < low) & (low < high)
+        to_high = (x > high) | (low > high)
+        results = tl.where(to_x, grad, 0), tl.where(to_low, grad, 0), tl.where(to_high, grad, 0)
+    return results

@@ -101,3 +101,4 @@ clamp_mask_backward.save(lambda out, grad, mask, order: {"mask": mask})
 clamp_mask_backward.backward(lambda saved, grad: (_through_mask(saved, grad), None))
 clamp_mask.definition.jvp = clamp_mask_backward.definition.jvp = _through_mask
 clamp_mask_backward.definition.lazy_bits = True  # `_in_order` applies a neg bit as it copies.
+clamp_mask.definition.replayable = clamp_mask_backward.definition.replayable = True

@@ -222,28 +222,29 @@ def load_saved(saved, saved_strides, row, row_exists, FLOAT: tl.constexpr):
 
 @triton.jit
 def write_gradients(
-    inputs, outputs, shape, strides, output_strides, row, row_exists, column, within,
-    of_row, smoothing, ignore_index, PEELED: tl.constexpr,
+    inputs, saved, outputs, shape, strides, saved_strides, output_strides, row, row_exists,
+    first, lane, within, smoothing, ignore_index, PEELED: tl.constexpr,
 ):  # fmt: skip
-    """Rebuild each probability from its logit and two saved numbers, and store the gradients."""
-    grad, m, l, q_sum = of_row
+    """Store the gradients at the columns `first + lane`. Each probability is rebuilt from m and l."""
+    column, mask = first + lane, row_exists & within
     x, weight, p = load_block(
         inputs, shape, strides, row, row_exists, column, within, smoothing, PEELED
     )
+    grad, m, l, q_sum = load_saved(saved, saved_strides, row, row_exists, x.dtype)
     if outputs[0] is not None:
-        dx = tl.exp(x - m) * (q_sum / l) - weight * p
+        # Products of numbers that a whole row shares are grouped, so that they are made once.
+        dx = tl.exp(x - m) * (grad * (q_sum / l)) - grad * (weight * p)
         if inputs[1].dtype.element_ty.is_int():
             index, _, index_weight = load_index(inputs, shape, strides, row, row_exists, x.dtype)
-            dx = tl.where(column == index, dx - (1 - smoothing) * index_weight, dx)
-            dx = tl.where(index == ignore_index, 0, grad * dx)
-        else:
-            dx *= grad
-        at = offset(row, column, shape, output_strides[0], PEELED)
-        tl.store(outputs[0] + at, dx, row_exists & within)
+            # Find the index's lane once for each row, so that each element compares in 32 bits.
+            index_lane = (index - first).to(lane.dtype)
+            index_lane = tl.where(first + index_lane == index, index_lane, -1)
+            dx = tl.where(lane == index_lane, dx - grad * (1 - smoothing) * index_weight, dx)
+            dx = tl.where(index == ignore_index, 0, dx)
+        tl.store(outputs[0] + offset(row, column, shape, output_strides[0], PEELED), dx, mask)
     if outputs[1] is not None:
         dtarget = grad * (m - x + tl.log(l)) * weight * (1 - smoothing)
-        at = offset(row, column, shape, output_strides[1], PEELED)
-        tl.store(outputs[1] + at, dtarget, row_exists & within)
+        tl.store(outputs[1] + offset(row, column, shape, output_strides[1], PEELED), dtarget, mask)
 
 
 @triton.jit
@@ -257,20 +258,18 @@ def cross_entropy_backward(
     `outputs` points to the gradients of the logits and of the target. Either may be None.
     """
     row, row_exists = row_tile(tl.program_id(0) // blocks, shape, ROWS)
-    block = (tl.program_id(0) % blocks).to(tl.int64)
-    smoothing = tl.full((), smoothing, FLOAT)
-    of_row = load_saved(saved, saved_strides, row, row_exists, FLOAT)
+    start = (tl.program_id(0) % blocks).to(tl.int64) * BLOCK
+    smoothing, lane = tl.full((), smoothing, FLOAT), tl.arange(0, BLOCK)[None, :]
     head, body, ends = peel(row, shape, strides[0], PEEL)
-    index = block * BLOCK + tl.arange(0, BLOCK)[None, :]
     write_gradients(
-        inputs, outputs, shape, strides, output_strides, row, row_exists, head + index, index < body,
-        of_row, smoothing, ignore_index, PEEL,
+        inputs, saved, outputs, shape, strides, saved_strides, output_strides, row, row_exists,
+        head + start, lane, start + lane < body, smoothing, ignore_index, PEEL,
     )  # fmt: skip
     if PEEL:
-        if block == 0:
+        if start == 0:  # The few columns before and after the body go with the first block.
             write_gradients(
-                inputs, outputs, shape, strides, output_strides, row, row_exists, ends,
-                ends < row_length(shape), of_row, smoothing, ignore_index, False,
+                inputs, saved, outputs, shape, strides, saved_strides, output_strides, row,
+                row_exists, 0, ends, ends < row_length(shape), smoothing, ignore_index, False,
             )  # fmt: skip
 
 

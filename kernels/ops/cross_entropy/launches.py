@@ -79,7 +79,7 @@ def triton_forward(
     losses = stats.new_empty(plan.tiles, 2) if reduces else loss
     kernel.cross_entropy_rows[(plan.tiles,)](
         inputs, losses, stats, partials, rows.shape, tuple(strides), loss_strides, stats_strides,
-        smoothing, ignore_index, plan.chunk, plan.splits, reduces, power_of_2(plan.splits), **options,
+        smoothing, ignore_index, plan.chunk, plan.splits, reduces, plan.split_lanes, **options,
     )  # fmt: skip
     if reduces:
         kernel.cross_entropy_reduce[(1,)](losses, loss, divisor, plan.tiles, 4096, num_warps=8)

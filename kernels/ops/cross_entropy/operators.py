@@ -34,6 +34,7 @@ def cross_entropy_forward(
 
 cross_entropy_forward.triton(launches.triton_forward)
 cross_entropy_forward.metal(launches.metal_forward)
+cross_entropy_forward.definition.replayable = True
 
 
 @cross_entropy_forward.save
@@ -70,6 +71,7 @@ def cross_entropy_backward(
 
 cross_entropy_backward.triton(launches.triton_backward)
 cross_entropy_backward.metal(launches.metal_backward)
+cross_entropy_backward.definition.replayable = True
 
 
 @cross_entropy_backward.formula

@@ -189,18 +189,18 @@ def norm_loop(
 
 @triton.jit
 def load_tile(
-    inputs, shape, strides, row, row_exists, column, CENTRE: tl.constexpr, FLOAT: tl.constexpr
+    inputs, shape, strides, row, exists, column, CENTRE: tl.constexpr, FLOAT: tl.constexpr
 ):
     """Return what backward works with: rstd, the normalized input x_hat, dy, and h = dy * weight."""
     x_ptr, dy_ptr, stats_ptr, weight_ptr = inputs
     x_strides, dy_strides, stats_strides, weight_strides = strides
-    mask = row_exists & (column < row_length(shape))
+    mask = exists & (column < row_length(shape))
     x = tl.load(x_ptr + offset(row, column, shape, x_strides), mask, other=0).to(FLOAT)
     dy = tl.load(dy_ptr + offset(row, column, shape, dy_strides), mask, other=0).to(FLOAT)
     saved = stats_ptr + row_offset(row, stats_strides)
-    rstd = tl.load(saved, row_exists, other=0)
+    rstd = tl.load(saved, exists, other=0)
     if CENTRE:
-        x = x - tl.load(saved + 1, row_exists, other=0) - tl.load(saved + 2, row_exists, other=0)
+        x = x - tl.load(saved + 1, exists, other=0) - tl.load(saved + 2, exists, other=0)
     h = dy
     if weight_ptr is not None:
         # Adding 0 rounds the product here. Fused into `h - mean(h)`, it would stay unrounded there
@@ -231,15 +231,13 @@ def norm_backward_fits(
     dweight, dbias = tl.zeros((ROWS, BLOCK), FLOAT), tl.zeros((ROWS, BLOCK), FLOAT)
     # num_stages starts the next tiles' loads while this one is being worked on.
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
-        row, row_exists = row_tile(tile, shape, ROWS)
-        rstd, x_hat, dy, h = load_tile(
-            inputs, shape, strides, row, row_exists, column, CENTRE, FLOAT
-        )
+        row, exists = row_tile(tile, shape, ROWS)
+        rstd, x_hat, dy, h = load_tile(inputs, shape, strides, row, exists, column, CENTRE, FLOAT)
         if dx_ptr is not None:
             sum_h = tl.sum(h, axis=1, keep_dims=True)
             sum_h_x_hat = tl.sum(h * x_hat, axis=1, keep_dims=True)
             dx = input_gradient(rstd, x_hat, h, sum_h, sum_h_x_hat, n, CENTRE)
-            tl.store(dx_ptr + offset(row, column, shape, dx_strides), dx, row_exists & (column < n))
+            tl.store(dx_ptr + offset(row, column, shape, dx_strides), dx, exists & (column < n))
         dweight += dy * x_hat
         dbias += dy
     own = tl.program_id(0) * n + column
@@ -251,53 +249,52 @@ def norm_backward_fits(
 
 @triton.jit
 def norm_backward_partials(
-    inputs, partials_ptr, shape, strides, chunk, CENTRE: tl.constexpr,
+    inputs, partials_ptr, shape, strides, rows, chunk, CENTRE: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr, FLOAT: tl.constexpr,
 ):  # fmt: skip
-    """The first pass over longer rows goes along them: store each chunk's two sums."""
-    row, row_exists = row_tile(tl.program_id(0), shape, ROWS)
+    """The first pass over longer rows goes along them: store each chunk's two sums.
+
+    If the rows are split, sum_partials then adds up each row's chunks.
+    """
+    row, exists = row_tile(tl.program_id(0), shape, ROWS)
     first, last = own_chunk(chunk, row_length(shape))
     sum_h, sum_h_x_hat = tl.zeros((ROWS, 1), FLOAT), tl.zeros((ROWS, 1), FLOAT)
     for start in tl.range(first, last, BLOCK, num_stages=STAGES):
         column = start + tl.arange(0, BLOCK)[None, :]
-        _, x_hat, _, h = load_tile(inputs, shape, strides, row, row_exists, column, CENTRE, FLOAT)
+        _, x_hat, _, h = load_tile(inputs, shape, strides, row, exists, column, CENTRE, FLOAT)
         if CENTRE:
             sum_h += tl.sum(h, axis=1, keep_dims=True)
         sum_h_x_hat += tl.sum(h * x_hat, axis=1, keep_dims=True)
-    partial = partials_ptr + 2 * (row_number(row, shape) * tl.num_programs(1) + tl.program_id(1))
-    tl.store(partial, sum_h, row_exists)
-    tl.store(partial + 1, sum_h_x_hat, row_exists)
+    partial = partials_ptr + 2 * (tl.program_id(1) * rows + row_number(row, shape))
+    tl.store(partial, sum_h, exists)
+    tl.store(partial + 1, sum_h_x_hat, exists)
 
 
 @triton.jit
 def norm_backward_columns(
-    inputs, dx_ptr, dweight_ptr, dbias_ptr, partials_ptr, shape, strides, dx_strides, tiles, splits,
-    CENTRE: tl.constexpr, SPLITS: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, FLOAT: tl.constexpr,
+    inputs, dx_ptr, dweight_ptr, dbias_ptr, row_sums_ptr, shape, strides, dx_strides, tiles,
+    CENTRE: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr, FLOAT: tl.constexpr,
 ):  # fmt: skip
     """The second pass goes down a block of columns, so that their sums can stay in registers.
 
     Along the grid's second axis, programs share out the tiles as in norm_backward_fits.
     """
-    n, split = row_length(shape), tl.arange(0, SPLITS)[None, :]
     column = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    dweight, dbias = tl.zeros((1, BLOCK), FLOAT), tl.zeros((1, BLOCK), FLOAT)
-    for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
-        row, row_exists = row_tile(tile, shape, ROWS)
-        rstd, x_hat, dy, h = load_tile(
-            inputs, shape, strides, row, row_exists, column, CENTRE, FLOAT
-        )
+    n = row_length(shape)
+    dweight, dbias = tl.zeros((ROWS, BLOCK), FLOAT), tl.zeros((ROWS, BLOCK), FLOAT)
+    for tile in tl.range(tl.program_id(1), tiles, tl.num_programs(1), num_stages=STAGES):
+        row, exists = row_tile(tile, shape, ROWS)
+        rstd, x_hat, dy, h = load_tile(inputs, shape, strides, row, exists, column, CENTRE, FLOAT)
         if dx_ptr is not None:
-            partial = partials_ptr + 2 * (row_number(row, shape) * splits + split)
-            exists = row_exists & (split < splits)
-            sum_h = tl.sum(tl.load(partial, exists, other=0), axis=1, keep_dims=True)
-            sum_h_x_hat = tl.sum(tl.load(partial + 1, exists, other=0), axis=1, keep_dims=True)
+            sums = row_sums_ptr + 2 * row_number(row, shape)
+            sum_h, sum_h_x_hat = tl.load(sums, exists), tl.load(sums + 1, exists)
             dx = input_gradient(rstd, x_hat, h, sum_h, sum_h_x_hat, n, CENTRE)
-            tl.store(dx_ptr + offset(row, column, shape, dx_strides), dx, row_exists & (column < n))
-        dweight += tl.sum(dy * x_hat, axis=0, keep_dims=True)
-        dbias += tl.sum(dy, axis=0, keep_dims=True)
+            tl.store(dx_ptr + offset(row, column, shape, dx_strides), dx, exists & (column < n))
+        dweight += dy * x_hat
+        dbias += dy
     own = tl.program_id(1) * n + column
     if dweight_ptr is not None:
-        tl.store(dweight_ptr + own, dweight, column < n)
+        tl.store(dweight_ptr + own, tl.sum(dweight, axis=0, keep_dims=True), column < n)
     if dbias_ptr is not None:
-        tl.store(dbias_ptr + own, dbias, column < n)
+        tl.store(dbias_ptr + own, tl.sum(dbias, axis=0, keep_dims=True), column < n)

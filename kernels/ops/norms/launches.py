@@ -9,7 +9,7 @@ from ...backends import metal, triton
 from ...runtime.strides import Tensors
 from .. import tiling
 from ..rows import Rows, as_rows, or_else
-from ..tiling import GROUP, cdiv, for_metal, for_triton, power_of_2
+from ..tiling import GROUP, cdiv, for_metal, for_triton
 
 kernel = triton.load(__package__, "kernel")
 SOURCE = metal.read(__package__, "kernel.metal")
@@ -17,10 +17,12 @@ T = {
     "resident": 2,
     "per_warp": 512,
     "area": 4096,
-    "col_rows": 4,
-    "col_area": 4096,
-    "col_per_warp": 1024,
-    "col_programs": 4,
+    "col_stages": 1,
+    "col_least": 8,
+    "col_rows": 1,
+    "col_area": 1024,
+    "col_per_warp": 256,
+    "col_programs": 8,
 }
 
 
@@ -61,9 +63,16 @@ def triton_forward(
         kernel.norm_partials[grid](
             x, partials, rows.shape, rows.strides[0], plan.chunk, centre, **options
         )
-    splits = power_of_2(plan.splits)
     kernel.norm_loop[grid](
-        *tensors, partials, rows.shape, *rows.strides, eps, plan.chunk, centre, splits, **options
+        *tensors,
+        partials,
+        rows.shape,
+        *rows.strides,
+        eps,
+        plan.chunk,
+        centre,
+        plan.split_lanes,
+        **options,
     )
 
 
@@ -89,7 +98,8 @@ def triton_backward(
     plan = for_triton(rows, stats.dtype, loaded, gpu, 8192 if sums_columns else 16384, passes=1)
 
     if plan.fits:
-        height, block = plan.options["ROWS"], plan.options["BLOCK"]
+        block = plan.options["BLOCK"]
+        height = max(plan.options["ROWS"], 4096 // block)
         tiles, options = tiling.tile(rows, height, block, T["per_warp"] if sums_columns else 1024)
         # Few programs, which all stay resident, leave few partial sums.
         programs = min(tiles, T["resident"] * gpu.processors) if sums_columns else tiles
@@ -100,22 +110,32 @@ def triton_backward(
             FLOAT=plan.options["FLOAT"], **options,
         )  # fmt: skip
     else:
-        partials = stats.new_empty(rows.count, plan.splits, 2)
+        row_sums = stats.new_empty(plan.splits, 2 * rows.count)
         if dx is not None:
             kernel.norm_backward_partials[plan.tiles, plan.splits](
-                inputs, partials, rows.shape, strides, plan.chunk, centre, **plan.options
+                inputs,
+                row_sums,
+                rows.shape,
+                strides,
+                rows.count,
+                plan.chunk,
+                centre,
+                **plan.options,
             )
+            if plan.splits > 1:
+                row_sums = tiling.sum_partials(row_sums, stats.new_empty(2 * rows.count))
         height = max(tiling.least_height(rows), T["col_rows"])
         block = T["col_area"] // height
-        (tiles, options), blocks = (
-            tiling.tile(rows, height, block, T["col_per_warp"]),
-            cdiv(rows.length, block),
+        tiles, options = tiling.tile(rows, height, block, T["col_per_warp"])
+        blocks = cdiv(rows.length, block)
+        # Programs that share columns cost two more launches, so each has to take several tiles.
+        programs = max(
+            min(tiles // T["col_least"], T["col_programs"] * gpu.processors // blocks), 1
         )
-        programs = min(tiles, cdiv(T["col_programs"] * gpu.processors, blocks))
         sums = [_sums_for(gradient, programs, stats) for gradient in (dweight, dbias)]
         kernel.norm_backward_columns[blocks, programs](
-            inputs, dx, *sums, partials, rows.shape, strides, dx_strides, tiles, plan.splits, centre,
-            power_of_2(plan.splits), FLOAT=plan.options["FLOAT"], **options,
+            inputs, dx, *sums, row_sums, rows.shape, strides, dx_strides, tiles, centre,
+            STAGES=T["col_stages"], FLOAT=plan.options["FLOAT"], **options,
         )  # fmt: skip
     for partial_sums, gradient in zip(sums, (dweight, dbias), strict=True):
         if partial_sums is not gradient:

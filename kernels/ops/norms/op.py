@@ -40,6 +40,7 @@ def norm_forward(
 
 norm_forward.triton(launches.triton_forward)
 norm_forward.metal(launches.metal_forward)
+norm_forward.definition.replayable = True
 
 
 @norm_forward.save
@@ -77,6 +78,7 @@ def norm_backward(
 
 norm_backward.triton(launches.triton_backward)
 norm_backward.metal(launches.metal_backward)
+norm_backward.definition.replayable = True
 
 
 @norm_backward.formula

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...backends import metal, triton
 from ...runtime.arguments import widened
 from ..rows import Rows, as_rows
-from ..tiling import for_metal, for_triton, power_of_2
+from ..tiling import for_metal, for_triton
 
 kernel = triton.load(__package__, "kernel")
 SOURCE = metal.read(__package__, "kernel.metal")
@@ -31,7 +31,7 @@ def triton_forward(y: Tensor, x: Tensor, dim: int, log: bool, dtype: torch.dtype
         partials = x.new_empty(rows.count, tiling.splits, 2, dtype=widened(dtype))
         kernel.softmax_partials[grid](x, partials, shape, strides[0], tiling.chunk, **options)
     kernel.softmax_loop[grid](
-        x, y, partials, shape, *strides, tiling.chunk, log, power_of_2(tiling.splits), **options
+        x, y, partials, shape, *strides, tiling.chunk, log, tiling.split_lanes, **options
     )
 
 
@@ -57,7 +57,7 @@ def triton_backward(dx: Tensor, y: Tensor, dy: Tensor, dim: int, log: bool, *_: 
         *strides,
         tiling.chunk,
         log,
-        power_of_2(tiling.splits),
+        tiling.split_lanes,
         **options,
     )
 

@@ -23,6 +23,7 @@ def softmax_forward(x: Tensor, dim: int, log: bool, dtype: torch.dtype) -> Tenso
 
 softmax_forward.triton(launches.triton_forward)
 softmax_forward.metal(launches.metal_forward)
+softmax_forward.definition.replayable = True
 
 
 @softmax_forward.save
@@ -42,6 +43,7 @@ def softmax_backward(y: Tensor, dy: Tensor, dim: int, log: bool, dtype: torch.dt
 
 softmax_backward.triton(launches.triton_backward)
 softmax_backward.metal(launches.metal_backward)
+softmax_backward.definition.replayable = True
 
 
 @softmax_backward.formula

@@ -1,0 +1,154 @@
+"""The step from real tensors to an op's launch, and the short way there for a repeated call."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..backends import triton
+from ..backends.triton.replay import Ambiguous, Recording, listening
+from . import private
+from .choice import BACKENDS
+from .definition import Call, allocate
+from .overlap import refuse_overlap, refuse_unwritable
+from .strides import Tensors
+
+
+class Repeat(NamedTuple):
+    """How to make a call again: each output's shape, strides and dtype, and its kernels."""
+
+    outputs: Sequence[tuple[Any, Any, torch.dtype] | None]
+    recording: Recording
+
+
+# A call that has come once is marked None. Most that come twice will come many times.
+REPEATS: dict[Any, Repeat | None] = {}
+_MOST_REPEATS = 8192
+
+
+def run(call: Call, tensors: Tensors, outputs: Tensors | None = None) -> Tensors:
+    """Launch on real tensors, and list the outputs. They are allocated unless they are given."""
+    op = call.op
+    if not op.replayable or call.backend != "triton":
+        return _launch(call, tensors, outputs)
+    # repr tells 0.0 from -0.0, finds one NaN equal to another, and makes a list hashable.
+    scalars = repr([call.args[k] for k, _ in op.schema.scalars])
+    key = (op, scalars, triton.gpu(), *map(signature, tensors), *map(signature, outputs or ()))
+    repeat = REPEATS.get(key)
+    if repeat is None:
+        if key in REPEATS:
+            return _record(key, call, tensors, outputs)
+        if len(REPEATS) >= _MOST_REPEATS:
+            REPEATS.clear()
+        REPEATS[key] = None
+        return _launch(call, tensors, outputs)
+    operands = [tensor for tensor in tensors if tensor is not None]
+    if outputs is None:
+        device = operands[0].device
+        outputs = [
+            like and torch.empty_strided(like[0], like[1], dtype=like[2], device=device)
+            for like in repeat.outputs
+        ]
+    operands += [output for output in outputs if output is not None]
+    triton.run(repeat.recording.replay, operands, operands[0])
+    return outputs
+
+
+def signature(t: Tensor | None) -> tuple[Any, ...] | None:
+    """Everything about a tensor that a launch or a compiled kernel may rely on."""
+    if t is None:
+        return None
+    lazy = t.is_neg(), t.is_conj(), private.is_zero_tensor(t)
+    return t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16, lazy
+
+
+def _record(key: Any, call: Call, tensors: Tensors, outputs: Tensors | None) -> Tensors:
+    # A launch that copies or fills a tensor does more than start kernels.
+    present = [tensor for tensor in tensors if tensor is not None]
+    if any(not t.numel() or _needs_stand_in(t, call.op.lazy_bits) for t in present):
+        return _launch(call, tensors, outputs)
+    # One tensor may be given twice. Each use gets an object of its own, to tell them apart.
+    tensors = [t if t is None else t.detach() for t in tensors]
+    with listening() as starts:
+        outputs = _launch(call.with_tensors(tensors), tensors, outputs)
+    if starts:
+        with suppress(Ambiguous):
+            recording = Recording(starts, [t for t in (*tensors, *outputs) if t is not None])
+            likes = [t if t is None else (t.shape, t.stride(), t.dtype) for t in outputs]
+            REPEATS[key] = Repeat(likes, recording)
+    return outputs
+
+
+def _launch(call: Call, tensors: Tensors, outputs: Tensors | None) -> Tensors:
+    op, schema = call.op, call.op.schema
+    launch = op.launches.get(call.backend)
+    if launch is None:
+        raise NotImplementedError(
+            f"{op.name} has no {call.backend} kernel: define one, or choose the other backend "
+            "with kernels.backend(...)"
+        )
+    written = _written(call, tensors) if schema.mutated else []
+    if outputs is None:
+        outputs = allocate(call, tensors)
+    destination = next((t for t in (*outputs, *written) if t is not None and t.numel()), None)
+    if destination is None:
+        return (
+            outputs  # There is nothing to write, and a launch of no threads is an error in Metal.
+        )
+
+    readable = [_stand_in(t) if _needs_stand_in(t, op.lazy_bits) else t for t in tensors]
+    args = schema.with_tensors(call.args, readable)
+    if schema.returns is not None:
+        args.insert(0, schema.result(outputs))
+    with private.without_autocast():  # As it is when torch.compile runs the launch.
+        BACKENDS[call.backend].run(launch, args, destination)
+    if written:
+        _finish_writing(written, tensors, readable)
+    return outputs
+
+
+def _needs_stand_in(tensor: Tensor | None, lazy_bits: bool) -> bool:
+    """Say whether a tensor's values are not those in its memory, which is all that a kernel sees."""
+    if tensor is None:
+        return False
+    return private.is_zero_tensor(tensor) or (
+        not lazy_bits and (tensor.is_neg() or tensor.is_conj())
+    )
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    if private.is_zero_tensor(tensor):
+        return stored_zero(tensor)
+    return tensor.resolve_conj().resolve_neg()
+
+
+def stored_zero(tensor: Tensor) -> Tensor:
+    """Give one real element to a zero tensor without storage, such as `torch.sgn` sends back."""
+    return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+
+
+def _written(call: Call, tensors: Tensors) -> list[Tensor]:
+    """Return the arguments that the op mutates, having checked that a kernel can write to them."""
+    schema = call.op.schema
+    written = [t for t in schema.tensors(call.args, schema.mutated) if t is not None]
+    by_storage = defaultdict(list)  # An optimizer has too many tensors to compare every pair.
+    for tensor in tensors:
+        if tensor is not None and not private.is_zero_tensor(tensor):
+            by_storage[tensor.untyped_storage().data_ptr()].append(tensor)
+    for destination in written:
+        refuse_unwritable(destination)
+        for other in by_storage[destination.untyped_storage().data_ptr()]:
+            refuse_overlap(destination, other)
+    return written
+
+
+def _finish_writing(written: list[Tensor], tensors: Tensors, readable: Tensors) -> None:
+    copies = {id(t): copy for t, copy in zip(tensors, readable, strict=True) if copy is not t}
+    for destination in written:
+        if id(destination) in copies:  # It has a conj or neg bit, so the kernel wrote to a copy.
+            destination.detach().copy_(copies[id(destination)])
+    # A kernel writes behind autograd's back. This tells it that saved copies are out of date.
+    torch.autograd.graph.increment_version(written)
