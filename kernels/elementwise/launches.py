@@ -85,10 +85,11 @@ def refuse_other_dtypes(tensors: Tensors) -> None:
 def bind_apply(
     backend: str, tensors: Tensors, function: Function, inputs: int, dtype: torch.dtype
 ) -> Launch:
-    """Bind `apply`. Summed outputs take one launch for each shape, and the others join the first."""
+    """Bind `apply`. Summed outputs take a launch for each shape, and the others join the first."""
     shape, launcher = broadcast_shape(tensors), _LAUNCHERS[backend]
     operands = [describe(tensor, shape) for tensor in tensors]
-    whole, by_strides = [], defaultdict(list)
+    whole: list[int] = []
+    by_strides: dict[Shape, list[int]] = defaultdict(list)
     for k, output in enumerate(tensors[inputs:], inputs):
         if output is not None:
             summed = output.numel() != math.prod(shape)
@@ -172,7 +173,7 @@ def bind_total(
 def _bind_total(
     backend: str, tensors: Tensors, function: Function, dtype: torch.dtype, divisor: int
 ) -> Launch:
-    """Each program writes one partial sum. If there are several, they are summed in the same way."""
+    """Each program writes one partial sum. If there are several, they are summed likewise."""
     *inputs, output = tensors
     shape, launcher, wide = broadcast_shape(inputs), _LAUNCHERS[backend], widened(dtype)
     sources = [describe(tensor, shape) for tensor in inputs]

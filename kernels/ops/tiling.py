@@ -15,18 +15,6 @@ from .rows import Rows
 
 _helpers = triton.load(triton.__name__, "helpers")
 
-T = {
-    "tiny_area": 1024,
-    "tiny_per_warp": 256,
-    "per_warp": 1024,
-    "split_below": 1,
-    "split_programs": 4,
-    "split_least": 1024,
-    "split_most": 4096,
-    "split_per_warp": 512,
-    "split_stages": 1,
-}
-
 
 def cdiv(a: int, b: int) -> int:
     """Divide, and round up."""
@@ -90,12 +78,12 @@ def for_triton(
     column_bytes: int,
     gpu: Gpu,
     longest: int = 16384,
-    passes: int = 2,
+    writes_rows: bool = True,
 ) -> Tiling:
     """Choose the regime, and its tiles.
 
     Arithmetic is in `dtype`, and the kernel loads `column_bytes` for each element. Rows of up to
-    `longest` float32 values stay in registers. A longer row is read `passes` times.
+    `longest` float32 values stay in registers. A kernel that `writes_rows` reads a longer row twice.
     """
     n, height = rows.length, least_height(rows)
     widest = min(longest, 8192 if height > 1 else longest) * 4 // max(dtype.itemsize, 4) // height
@@ -104,8 +92,10 @@ def for_triton(
     # Many short rows share a program, and a row that fits has one to itself.
     if n <= widest:
         block = power_of_2(n)
+        area, per_warp = 4096, 1024 if column_bytes < 8 else 512
         # A tiny row is spread over several threads, whose shuffles need more warps to hide them.
-        area, per_warp = (T["tiny_area"], T["tiny_per_warp"]) if n <= 32 else (4096, T["per_warp"])
+        if n <= 32 and writes_rows:
+            area, per_warp = 1024, 256
         height = max(height, tile_area(rows, area, gpu) // block)
         tiles, options = tile(rows, height, block, per_warp)
         return Tiling(True, tiles, 1, block, options | common)
@@ -113,23 +103,19 @@ def for_triton(
     # A longer row loops. If it is read twice, large blocks are better: fewer rows are then in
     # flight, and the L2 cache still holds more of each when its second pass begins.
     block = min(4096, max(widest, 4096 // height))
-    if passes == 2 and n >= 2**16:
+    if writes_rows and n >= 2**16:
         block = max(block, min(2**16 // power_of_2(column_bytes), widest))
     tiles, options = tile(rows, height, block, 1024)
-    if tiles >= T["split_below"] * gpu.processors:
+    if tiles >= gpu.processors:
         options["STAGES"] = stages(height * block * column_bytes, gpu)
         return Tiling(False, tiles, 1, cdiv(n, block) * block, options | common)
 
-    # Too few rows to fill the GPU are split, each across several programs.
-    wanted = cdiv(T["split_programs"] * gpu.processors, tiles)
-    block = (
-        min(max(power_of_2(n * height // wanted) // 2, T["split_least"]), T["split_most"]) // height
-    )
+    # Too few rows to fill the GPU are split, to make about four programs for each multiprocessor.
+    wanted = cdiv(4 * gpu.processors, tiles)
+    block = min(max(power_of_2(n * height // wanted) // 2, 1024), 4096) // height
     chunk = cdiv(cdiv(n, block), wanted) * block
-    tiles, options = tile(rows, height, block, T["split_per_warp"])
-    return Tiling(
-        False, tiles, cdiv(n, chunk), chunk, options | common | {"STAGES": T["split_stages"]}
-    )
+    tiles, options = tile(rows, height, block, 512)
+    return Tiling(False, tiles, cdiv(n, chunk), chunk, options | common | {"STAGES": 1})
 
 
 def sum_partials(partials: torch.Tensor, total: torch.Tensor) -> torch.Tensor:

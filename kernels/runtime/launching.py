@@ -100,6 +100,9 @@ def _launch(call: Call, tensors: Tensors, outputs: Tensors | None) -> Tensors:
         )
 
     readable = [_stand_in(t) if _needs_stand_in(t, op.lazy_bits) else t for t in tensors]
+    if written:  # A tensor that is given twice has one stand-in, which is then copied back.
+        shared = dict(zip(map(id, tensors), readable, strict=True))
+        readable = [shared[id(t)] for t in tensors]
     args = schema.with_tensors(call.args, readable)
     if schema.returns is not None:
         args.insert(0, schema.result(outputs))
@@ -111,7 +114,7 @@ def _launch(call: Call, tensors: Tensors, outputs: Tensors | None) -> Tensors:
 
 
 def _needs_stand_in(tensor: Tensor | None, lazy_bits: bool) -> bool:
-    """Say whether a tensor's values are not those in its memory, which is all that a kernel sees."""
+    """Say whether a tensor's values differ from its memory, which is all that a kernel sees."""
     if tensor is None:
         return False
     return private.is_zero_tensor(tensor) or (

@@ -119,7 +119,7 @@ def _traversal(layout: Layout) -> Callable[[Function, Layout, bool, int], BoundK
     return _tiled if roomy and width % 4 else _strided
 
 
-SUMMED = {"warps": 4, "loads": 1, "waves": 32, "wide": 32}
+SUMMED = {"warps": 4, "loads": 1, "waves": 32, "wide": 32, "across": 4096}
 
 
 def summed(function: Function, layout: Layout) -> tuple[Launch, int]:
@@ -131,7 +131,11 @@ def summed(function: Function, layout: Layout) -> tuple[Launch, int]:
     lanes = block_size(layout, 32 * warps * max(run, 4) * SUMMED["loads"]) // run
     # The block goes first along the fastest dimension, so that its loads are coalesced.
     wide = 2 if function is IDENTITY else SUMMED["wide"]
-    across = lanes if sums_runs else lanes // min(next_power_of_2(kept), wide)
+    across = (
+        min(lanes, max(next_power_of_2(sizes[0]), SUMMED["across"]))
+        if sums_runs
+        else lanes // min(next_power_of_2(kept), wide)
+    )
     block_terms = min(next_power_of_2(terms), across)
     block_kept = lanes // block_terms
     # Programs share a sum until there are enough of them, but each takes at least a few blocks.

@@ -52,9 +52,8 @@ def load_index(inputs, shape, strides, row, row_exists, FLOAT: tl.constexpr):
     valid = row_exists & (index >= 0) & (index < row_length(shape))
     weight = tl.full(index.shape, 1, FLOAT)
     if inputs[2] is not None:
-        weight = tl.load(inputs[2] + column_offset(index, shape, strides[2]), valid, other=0).to(
-            FLOAT
-        )
+        at = column_offset(index, shape, strides[2])
+        weight = tl.load(inputs[2] + at, valid, other=0).to(FLOAT)
     return index, valid, weight
 
 
@@ -151,9 +150,8 @@ def cross_entropy_rows(
     INDEXED: tl.constexpr = inputs[1].dtype.element_ty.is_int()
     if INDEXED:
         index, valid, weight = load_index(inputs, shape, strides, row, row_exists, FLOAT)
-        x_target = tl.load(inputs[0] + offset(row, index, shape, strides[0]), valid, other=0).to(
-            FLOAT
-        )
+        at = offset(row, index, shape, strides[0])
+        x_target = tl.load(inputs[0] + at, valid, other=0).to(FLOAT)
     else:
         weight = tl.full((ROWS, 1), 1, FLOAT)
 
@@ -212,12 +210,8 @@ def load_saved(saved, saved_strides, row, row_exists, FLOAT: tl.constexpr):
     if divisor_ptr is not None:
         grad /= tl.load(divisor_ptr)
     stats = stats_ptr + row_offset(row, saved_strides[1])
-    return (
-        grad,
-        tl.load(stats, row_exists),
-        tl.load(stats + 1, row_exists),
-        tl.load(stats + 2, row_exists),
-    )
+    m, l = tl.load(stats, row_exists), tl.load(stats + 1, row_exists)
+    return grad, m, l, tl.load(stats + 2, row_exists)
 
 
 @triton.jit
@@ -225,7 +219,7 @@ def write_gradients(
     inputs, saved, outputs, shape, strides, saved_strides, output_strides, row, row_exists,
     first, lane, within, smoothing, ignore_index, PEELED: tl.constexpr,
 ):  # fmt: skip
-    """Store the gradients at the columns `first + lane`. Each probability is rebuilt from m and l."""
+    """Store the gradients at the columns `first + lane`, rebuilding the probabilities there."""
     column, mask = first + lane, row_exists & within
     x, weight, p = load_block(
         inputs, shape, strides, row, row_exists, column, within, smoothing, PEELED

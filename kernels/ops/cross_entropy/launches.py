@@ -13,11 +13,10 @@ from ..tiling import GROUP, cdiv, for_metal, for_triton, power_of_2
 
 kernel = triton.load(__package__, "kernel")
 SOURCE = metal.read(__package__, "kernel.metal")
-T = {"longest": 4096, "back_block": 4096, "back_area": 4096, "back_per_warp": 1024}
 
 
 def _rows(inputs: Tensors, per_row: Tensors, full: Tensors = ()) -> tuple[Rows, list[int]]:
-    """Return the rows, and where the inputs, then `per_row`, then `full` are among their tensors."""
+    """Return the rows, and the places in them of the inputs, then `per_row`, and then `full`."""
     x, target, weight = inputs
     probabilities = target.is_floating_point()
     as_full, as_per_row = (target, None) if probabilities else (None, target)
@@ -63,7 +62,7 @@ def triton_forward(
         + probabilities * target.itemsize
         + (spread and weight is not None and weight.itemsize)
     )
-    plan = for_triton(rows, stats.dtype, loaded, triton.gpu(), T["longest"], passes=1)
+    plan = for_triton(rows, stats.dtype, loaded, triton.gpu(), 4096, writes_rows=False)
     options = {
         "SPREAD": spread,
         "PEEL": rows.peelable and not plan.fits,
@@ -99,9 +98,9 @@ def triton_backward(
     strides, saved_strides, output_strides = every[:3], every[3:5], every[5:]
 
     height = tiling.least_height(rows)
-    block = min(power_of_2(rows.length), T["back_block"] // height)
-    height = max(height, tiling.tile_area(rows, T["back_area"], gpu) // block)
-    tiles, options = tiling.tile(rows, height, block, T["back_per_warp"])
+    block = min(power_of_2(rows.length), 4096 // height)
+    height = max(height, tiling.tile_area(rows, 4096, gpu) // block)
+    tiles, options = tiling.tile(rows, height, block, 1024)
     options["FLOAT"], blocks = triton.float_type(stats.dtype), cdiv(rows.length, block)
     if dx is not None or dtarget is not None:
         peel = rows.peelable and blocks > 1 and options["ROWS"] == 1
@@ -198,7 +197,8 @@ def metal_backward(
     if dx is not None or dtarget is not None:
         library.cross_entropy_backward(
             *inputs, *saved, or_else(dx, x), or_else(dtarget, target), *layouts[5:],
-            dx is not None, dtarget is not None, threads=x.numel(), group_size=min(x.numel(), GROUP),
+            dx is not None, dtarget is not None,
+            threads=x.numel(), group_size=min(x.numel(), GROUP),
         )  # fmt: skip
     if dweight is not None:
         threads = for_metal(rows.length, rows.count)

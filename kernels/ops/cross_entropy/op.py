@@ -62,9 +62,8 @@ def cross_entropy(
         input, target = input[None], target.view(1) if indices else target[None]
     if input.shape[1] == 0 and input.shape[0] != 0:
         raise RuntimeError("cross_entropy: the input has no classes")
-    loss = cross_entropy_forward(input, target, weight, smoothing, ignore_index, reduction, dtype)[
-        0
-    ]
+    options = smoothing, ignore_index, reduction, dtype
+    loss = cross_entropy_forward(input, target, weight, *options)[0]
     return loss if batched or reduction != "none" else loss[0]
 
 

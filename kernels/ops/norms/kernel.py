@@ -31,9 +31,8 @@ def block_moments(x, mask, count, CENTRE: tl.constexpr):
     count, mean, correction = zero + count.to(x.dtype), zero, zero
     if CENTRE:
         mean = tl.sum(x, axis=1, keep_dims=True) / count
-        x = tl.where(
-            mask, x - mean, 0
-        )  # Before squaring, or a large mean would swamp the variance.
+        # Subtract before squaring, or a large mean would swamp the variance.
+        x = tl.where(mask, x - mean, 0)
         correction = divide(tl.sum(x, axis=1, keep_dims=True), count)
     m2 = tl.sum(x * x, axis=1, keep_dims=True) - count * correction * correction
     return count, mean, correction, tl.where(m2 < 0, 0, m2)
@@ -101,12 +100,8 @@ def combine(a, b):
     gap = (mean_b - mean_a) + (correction_b - correction_a)
     step = correction_a + gap * (count_b / count)
     mean = mean_a + step
-    return (
-        count,
-        mean,
-        step - (mean - mean_a),
-        m2_a + m2_b + gap * (count_a * count_b / count) * gap,
-    )
+    m2 = m2_a + m2_b + gap * (count_a * count_b / count) * gap
+    return count, mean, step - (mean - mean_a), m2
 
 
 @triton.jit
@@ -191,7 +186,7 @@ def norm_loop(
 def load_tile(
     inputs, shape, strides, row, exists, column, CENTRE: tl.constexpr, FLOAT: tl.constexpr
 ):
-    """Return what backward works with: rstd, the normalized input x_hat, dy, and h = dy * weight."""
+    """Return what backward needs: rstd, the normalized input x_hat, dy, and h = dy * weight."""
     x_ptr, dy_ptr, stats_ptr, weight_ptr = inputs
     x_strides, dy_strides, stats_strides, weight_strides = strides
     mask = exists & (column < row_length(shape))
@@ -273,8 +268,7 @@ def norm_backward_partials(
 @triton.jit
 def norm_backward_columns(
     inputs, dx_ptr, dweight_ptr, dbias_ptr, row_sums_ptr, shape, strides, dx_strides, tiles,
-    CENTRE: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr, FLOAT: tl.constexpr,
+    CENTRE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, FLOAT: tl.constexpr,
 ):  # fmt: skip
     """The second pass goes down a block of columns, so that their sums can stay in registers.
 
@@ -283,7 +277,7 @@ def norm_backward_columns(
     column = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
     n = row_length(shape)
     dweight, dbias = tl.zeros((ROWS, BLOCK), FLOAT), tl.zeros((ROWS, BLOCK), FLOAT)
-    for tile in tl.range(tl.program_id(1), tiles, tl.num_programs(1), num_stages=STAGES):
+    for tile in tl.range(tl.program_id(1), tiles, tl.num_programs(1), num_stages=1):
         row, exists = row_tile(tile, shape, ROWS)
         rstd, x_hat, dy, h = load_tile(inputs, shape, strides, row, exists, column, CENTRE, FLOAT)
         if dx_ptr is not None:

@@ -13,17 +13,6 @@ from ..tiling import GROUP, cdiv, for_metal, for_triton
 
 kernel = triton.load(__package__, "kernel")
 SOURCE = metal.read(__package__, "kernel.metal")
-T = {
-    "resident": 2,
-    "per_warp": 512,
-    "area": 4096,
-    "col_stages": 1,
-    "col_least": 8,
-    "col_rows": 1,
-    "col_area": 1024,
-    "col_per_warp": 256,
-    "col_programs": 8,
-}
 
 
 def _last(dims: int, x: Tensor) -> range:
@@ -95,14 +84,15 @@ def triton_backward(
     sums_columns = dweight is not None or dbias is not None
     loaded = sum(t.itemsize for t in (x, dy, weight) if t is not None)
     # The sums for the weight and the bias take as many registers as x and dy.
-    plan = for_triton(rows, stats.dtype, loaded, gpu, 8192 if sums_columns else 16384, passes=1)
+    longest = 8192 if sums_columns else 16384
+    plan = for_triton(rows, stats.dtype, loaded, gpu, longest, writes_rows=False)
 
     if plan.fits:
         block = plan.options["BLOCK"]
         height = max(plan.options["ROWS"], 4096 // block)
-        tiles, options = tiling.tile(rows, height, block, T["per_warp"] if sums_columns else 1024)
+        tiles, options = tiling.tile(rows, height, block, 512 if sums_columns else 1024)
         # Few programs, which all stay resident, leave few partial sums.
-        programs = min(tiles, T["resident"] * gpu.processors) if sums_columns else tiles
+        programs = min(tiles, 2 * gpu.processors) if sums_columns else tiles
         options["STAGES"] = tiling.stages(height * block * loaded, gpu) if sums_columns else 1
         sums = [_sums_for(gradient, programs, stats) for gradient in (dweight, dbias)]
         kernel.norm_backward_fits[(programs,)](
@@ -124,18 +114,16 @@ def triton_backward(
             )
             if plan.splits > 1:
                 row_sums = tiling.sum_partials(row_sums, stats.new_empty(2 * rows.count))
-        height = max(tiling.least_height(rows), T["col_rows"])
-        block = T["col_area"] // height
-        tiles, options = tiling.tile(rows, height, block, T["col_per_warp"])
+        height = tiling.least_height(rows)
+        block = tiling.tile_area(rows, 512, gpu) // height
+        tiles, options = tiling.tile(rows, height, block, 128)
         blocks = cdiv(rows.length, block)
         # Programs that share columns cost two more launches, so each has to take several tiles.
-        programs = max(
-            min(tiles // T["col_least"], T["col_programs"] * gpu.processors // blocks), 1
-        )
+        programs = max(min(tiles // 8, 8 * gpu.processors // blocks), 1)
         sums = [_sums_for(gradient, programs, stats) for gradient in (dweight, dbias)]
         kernel.norm_backward_columns[blocks, programs](
             inputs, dx, *sums, row_sums, rows.shape, strides, dx_strides, tiles, centre,
-            STAGES=T["col_stages"], FLOAT=plan.options["FLOAT"], **options,
+            FLOAT=plan.options["FLOAT"], **options,
         )  # fmt: skip
     for partial_sums, gradient in zip(sums, (dweight, dbias), strict=True):
         if partial_sums is not gradient:

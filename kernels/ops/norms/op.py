@@ -15,6 +15,7 @@ from ...runtime.saved import Saved
 from ...runtime.strides import Tensors, empty_contiguous, empty_result
 from . import launches
 
+_SEQUENCES = (tuple, list, Sequence)  # The abstract class is slow to test for, so it comes last.
 _SIZES = (int, torch.SymInt, Tensor, Integral)  # A size is a tensor under torch.jit.trace.
 
 
@@ -70,9 +71,9 @@ def norm_backward(
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """Return the gradients of x, the weight and the bias, each only if it is given a dtype."""
     return (
-        dx_dtype and empty_result(x.shape, [x], dx_dtype),
-        dweight_dtype and x.new_empty(x.shape[-dims:], dtype=dweight_dtype),
-        dbias_dtype and x.new_empty(x.shape[-dims:], dtype=dbias_dtype),
+        empty_result(x.shape, [x], dx_dtype) if dx_dtype else None,
+        x.new_empty(x.shape[-dims:], dtype=dweight_dtype) if dweight_dtype else None,
+        x.new_empty(x.shape[-dims:], dtype=dbias_dtype) if dbias_dtype else None,
     )
 
 
@@ -100,7 +101,7 @@ def _normalize(
     name: str, tensors: Tensors, shape: Sequence[int], eps: float | None, centre: bool
 ) -> Tensor:
     input, dtype = tensors[0], dtype_of(name, tensors[0], FLOATS)
-    if not isinstance(shape, Sequence) or not all(isinstance(n, _SIZES) for n in shape):
+    if not isinstance(shape, _SEQUENCES) or not all(isinstance(n, _SIZES) for n in shape):
         raise TypeError(f"{name}: normalized_shape must be a sequence of ints, not {shape!r}")
     shape, wide = tuple(shape), widened(dtype)
     if not shape:
@@ -115,7 +116,7 @@ def _normalize(
                 f"Expected {role} to be of same shape as normalized_shape, but got {role} of shape "
                 f"{list(parameter.shape)} and normalized_shape = {list(shape)}"
             )
-    if input.shape[-len(shape) :] != shape:
+    if tuple(input.shape)[-len(shape) :] != shape:
         too_few = not centre and input.dim() < len(shape)
         raise (ValueError if too_few else RuntimeError)(
             f"Given normalized_shape={list(shape)}, expected input with at least {len(shape)} "
