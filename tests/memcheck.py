@@ -1,4 +1,4 @@
-"""Launch every Triton traversal on ragged sizes. test_gpu.py runs this under compute-sanitizer."""
+"""Launch every Triton kernel on ragged sizes. test_gpu.py runs this under compute-sanitizer."""
 
 import torch
 
@@ -21,15 +21,18 @@ def main():
         both_ways(kernels.hardswish, x)
     both_ways(kernels.swiglu, tensor(67, 131), tensor(131, 67).t())
     both_ways(kernels.clamp, tensor(5, 7, 33), tensor(7, 1), tensor(33))
+    both_ways(kernels.swiglu, tensor(301, 3, 49), tensor(3, 1))
+    both_ways(kernels.swiglu, tensor(3001, 37), tensor(37))
     both_ways(kernels.contiguous, tensor(2, 35, 3).transpose(1, 2))
     both_ways(kernels.glu, tensor(9, 70))
     both_ways(lambda x: kernels.clamp(x, -1, 1), tensor(4099))
     both_ways(lambda z: kernels.sgn(z).sum(), tensor(1027, dtype=torch.complex64))
     both_ways(kernels.huber_loss, tensor(70001), tensor(70001))
     both_ways(kernels.huber_loss, tensor(67, 131), tensor(131, 67).t())
-    for x in (tensor(37, 33), tensor(3, 20011), tensor(3, 37, 35)):
+    # Rows that fit, a few long rows that are split, enough long rows to loop, and strided rows.
+    for x in (tensor(37, 33), tensor(3, 20011), tensor(163, 16411), tensor(3, 37, 35)):
         both_ways(lambda x: kernels.softmax(x, 1), x)
-    for rows, length in ((301, 331), (3, 20011)):
+    for rows, length in ((301, 331), (3, 20011), (163, 16411)):
         both_ways(
             lambda x, w, b: kernels.layer_norm(x, w.shape, w, b),
             *(tensor(rows, length), tensor(length), tensor(length)),

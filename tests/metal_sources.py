@@ -8,14 +8,15 @@ import torch
 from op_table import CASES
 
 import op_by_op as kernels
-from op_by_op.backends.metal import library
-from op_by_op.runtime.op import PLANS
+from op_by_op.backends import metal
+from op_by_op.elementwise.launches import PLANS
 
 
 def every_source():
     """Call every op with the compiler replaced by a recorder, so that no GPU is needed."""
     with (
-        mock.patch.object(library, "compiled") as compiled,
+        mock.patch.object(metal, "compiled") as compiled,
+        mock.patch.object(metal, "library", metal.library.__wrapped__),  # Without its cache.
         mock.patch.dict(PLANS, clear=True),
         kernels.backend("metal"),
     ):

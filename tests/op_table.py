@@ -1,9 +1,11 @@
 """Every family's calls for the contract tests, and the fixtures and helpers that they share."""
 
 from collections.abc import Callable
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from torch.utils._pytree import tree_map
 
 import op_by_op as kernels
 from op_by_op.ops.cross_entropy.cases import labels  # noqa: F401
+from op_by_op.runtime import choice
 
 BACKENDS = kernels.available_backends()
 
@@ -131,6 +134,23 @@ def weighed(y):
 def value_and_gradients(function, inputs):
     y = function(*inputs)
     return y, torch.autograd.grad(weighed(y), inputs, materialize_grads=True)
+
+
+@contextmanager
+def launched():
+    """Yield a list that gains the backend's name at each launch, from any thread."""
+    names = []
+
+    def counted(name, run, *args):
+        names.append(name)
+        run(*args)
+
+    with ExitStack() as stack:
+        for name, module in choice.BACKENDS.items():
+            stack.enter_context(
+                mock.patch.object(module, "run", partial(counted, name, module.run))
+            )
+        yield names
 
 
 class Recorder(TorchDispatchMode):

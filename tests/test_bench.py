@@ -397,6 +397,6 @@ def test_llama_does_not_see_later_tokens():
 
 
 def test_import_is_light():
-    heavy = "{'matplotlib', 'IPython', 'flag_gems', 'liger_kernel', 'kernels.bench.command'}"
-    code = f"import sys, kernels; print({heavy} & set(sys.modules))"
+    heavy = "{'matplotlib', 'IPython', 'flag_gems', 'liger_kernel', 'op_by_op.bench.command'}"
+    code = f"import sys, op_by_op; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -1,5 +1,7 @@
 """torch.compile, torch.export and opcheck."""
 
+import re
+
 import pytest
 import torch
 import torch._inductor.config
@@ -13,6 +15,7 @@ from op_table import (  # noqa: F401
     close,
     every_case,
     exact,
+    launched,
     randn,
     value_and_gradients,
     weighed,
@@ -22,10 +25,13 @@ from torch._dynamo.utils import counters
 from torch.func import grad, jvp, vmap
 
 import op_by_op as kernels
-from op_by_op.runtime.op import PLANS
 
-# Listed during collection, before any test defines an op of its own.
-REGISTERED = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("op_by_op::")}
+# The package's own operators. Those that tests define have a digest in their names.
+REGISTERED = {
+    name.partition(".")[0]
+    for name in torch._C._dispatch_get_all_op_names()
+    if name.startswith("op_by_op::") and not re.search("_[0-9a-f]{8}", name)
+}
 
 
 @pytest.fixture(autouse=True)
@@ -110,11 +116,11 @@ def test_a_changed_scalar_is_not_stale(dynamic):
 def test_a_changed_backend_is_obeyed():
     function = compiled(lambda x: kernels.silu(x) + 1)
     for name in (*BACKENDS, BACKENDS[0]):
-        PLANS.clear()
-        with kernels.backend(name):
-            y = function(randn(5).requires_grad_())
-        y.sum().backward()
-        assert [key[1] for key in PLANS] == [name, name]
+        with launched() as backends:
+            with kernels.backend(name):
+                y = function(randn(5).requires_grad_())
+            y.sum().backward()
+        assert backends == [name, name]
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
@@ -169,7 +175,7 @@ def test_export_keeps_our_operators_and_their_gradients():
 
     inputs, target = [randn(3, 8), randn(8, seed=1)], torch.arange(3, device=kernels.device())
     program = torch.export.export(Model(), (*inputs, target))
-    assert "op_by_op.layer_norm" in str(program.graph)
+    assert "op_by_op.norm_forward" in str(program.graph)
     inputs = [x.requires_grad_() for x in inputs]
     close(
         value_and_gradients(lambda x, w: program.module()(x, w, target), inputs),
@@ -183,7 +189,7 @@ def test_opcheck_passes_on_every_registered_operator():
         for case in CASES:
             value_and_gradients(case.ours, case.inputs(grad=True))
     samples = {op: args for op, args in recorder.calls if op.namespace == "op_by_op"}
-    assert {op.name() for op in samples} == REGISTERED
+    assert {op.name().partition(".")[0] for op in samples} == REGISTERED
     for op, args in samples.items():
         args = [
             a.detach().requires_grad_(a.requires_grad) if torch.is_tensor(a) else a for a in args

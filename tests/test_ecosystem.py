@@ -15,6 +15,7 @@ from op_table import (  # noqa: F401
     every_case,
     exact,
     labels,
+    launched,
     randn,
     value_and_gradients,
     weighed,
@@ -24,7 +25,6 @@ from torch.utils.checkpoint import checkpoint
 
 import op_by_op as kernels
 from op_by_op.runtime.choice import chosen, executor
-from op_by_op.runtime.op import PLANS
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -88,12 +88,11 @@ def test_checkpointing_and_offloading(case, backend):  # noqa: F811
 @every_case
 def test_backward_runs_on_the_backend_that_ran_forward(case, backend):  # noqa: F811
     loss = weighed(case.ours(*case.inputs(grad=True)))
-    PLANS.clear()
     other = next((name for name in kernels.available_backends() if name != backend), backend)
-    with kernels.backend(other):
+    with kernels.backend(other), launched() as backends:
         loss.backward()
-    assert {key[1] for key in PLANS} <= {backend}
-    assert PLANS or case.name in ("copy_", "contiguous", "sgn")  # These have nothing to launch.
+    assert set(backends) <= {backend}
+    assert backends or case.name in ("copy_", "contiguous", "sgn")  # These have nothing to launch.
 
 
 def test_the_choice_of_backend_ends_with_its_block_and_its_thread(backend):  # noqa: F811
@@ -194,7 +193,8 @@ def test_a_saved_input_that_changed_is_noticed():
 
 
 ALLOCATIONS_AND_VIEWS = {
-    *("empty", "empty_like", "empty_strided", "new_empty", "promote_types", "alias", "detach"),
+    *("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"),
+    *("promote_types", "alias", "detach"),
     *(
         "as_strided",
         "expand",
@@ -226,7 +226,7 @@ def test_pytorch_neither_copies_nor_computes(case):
         if case.name != "clamp_sliced":  # PyTorch's own slice has a backward that copies.
             torch.autograd.grad(y, inputs, incoming)
     called = {event.name[6:] for event in trace.events() if event.name.startswith("aten::")}
-    assert "empty_strided" in called
+    assert called & {"empty", "empty_strided"}
     # Triton's interpreter moves each argument's storage to the host and back, with set_ and copy_.
     moves = {"set_", "copy_", "to", "_to_copy"} if executor() == "Triton interpreter" else set()
     assert called <= ALLOCATIONS_AND_VIEWS | moves

@@ -146,12 +146,19 @@ def test_a_cpu_tensor_raises_unless_metal_is_chosen():
     ids=["dense", "clamp_mask", "strided", "total", "rows"],
 )
 def test_new_shapes_and_scalars_reuse_compiled_kernels(call):
-    from op_by_op.backends.triton.device.entry import entry
+    from op_by_op.elementwise.triton import traversals
+    from op_by_op.ops.clamp import mask_kernel
+    from op_by_op.ops.norms import kernel
+
+    members = [
+        item for module in (traversals, mask_kernel, kernel) for item in vars(module).values()
+    ]
+    jitted = [item for item in members if hasattr(item, "device_caches")]
 
     def compiled_after(numbers):
         for n in numbers:
             call(noise(65 + 2 * n, 601 + 2 * n).requires_grad_(), 0.5 * n).sum().backward()
-        return sum(len(cache[0]) for cache in entry.device_caches.values())
+        return sum(len(cache[0]) for item in jitted for cache in item.device_caches.values())
 
     # Triton keeps a few variants of a kernel, such as for sizes that 16 divides.
     before = compiled_after(range(1, 5))
@@ -182,6 +189,14 @@ def test_nothing_else_of_the_inputs_size_is_allocated(row, sliced):
         lambda: torch.autograd.grad(call(x, weight), (x, weight), incoming, allow_unused=True)
     )
     assert peak <= (row.copies + 0.1) * x.nbytes  # The tenth is for statistics and partial sums.
+
+
+def test_a_broadcast_operands_gradient_needs_no_temporary_of_full_size():
+    x = noise(64, 256, 32, 32)
+    low, high = (bound.requires_grad_() for bound in (noise(256, 1, 1) - 4, noise(256, 1, 1) + 4))
+    y = kernels.clamp(x, low, high)
+    peak = peak_bytes(lambda: torch.autograd.grad(y, (low, high), x, retain_graph=True))
+    assert peak < x.nbytes / 100
 
 
 @pytest.mark.parametrize("autocast", [False, True])

@@ -58,8 +58,8 @@ import sys, torch
 events = []
 sys.addaudithook(lambda event, args: event == "subprocess.Popen" and events.append(args))
 import op_by_op
-from op_by_op.backends.metal.library import compiled
-from op_by_op.runtime.op import PLANS
+from op_by_op.backends.metal import compiled
+from op_by_op.elementwise.launches import PLANS
 assert not {"matplotlib", "IPython", "op_by_op.book"} & set(sys.modules)
 assert not events, events
 assert not (PLANS or compiled.cache_info().currsize or torch.cuda.is_initialized())

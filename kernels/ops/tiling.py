@@ -83,7 +83,7 @@ def for_triton(
     """Choose the regime, and its tiles.
 
     Arithmetic is in `dtype`, and the kernel loads `column_bytes` for each element. Rows of up to
-    `longest` float32 values stay in registers. A kernel that `writes_rows` reads a longer row twice.
+    `longest` float32 values stay in registers. A kernel that `writes_rows` reads longer ones twice.
     """
     n, height = rows.length, least_height(rows)
     widest = min(longest, 8192 if height > 1 else longest) * 4 // max(dtype.itemsize, 4) // height
