@@ -1,4 +1,4 @@
-"""The layout explorer and `book.plan` show what the strides and the engine really do."""
+"""The layout explorer and `book.plan` show what the strides and the planner really do."""
 
 import re
 from string import ascii_lowercase

@@ -1,5 +1,6 @@
 """Shows source code from the files that run."""
 
+import re
 from html import escape
 
 from pygments.lexers import get_lexer_by_name
@@ -34,7 +35,7 @@ def _highlight(code: str, python: bool) -> str:
 
 def _language(path: str, code: str) -> str:
     if path.endswith(".py"):
-        return "Triton" if "@triton.jit" in code or path.endswith("kernel.py") else "Python"
+        return "Triton" if re.search(r"@triton\.jit|\btl\.", code) or path.endswith("kernel.py") else "Python"
     return "Metal" if path.endswith(".metal") else "C++"
 
 
