@@ -36,7 +36,7 @@ def is_watched(tensors: Tensors) -> bool:
 def apply(call: Call, tensors: Tensors) -> Tensors:
     """Run a call under whatever differentiation or transform is active, and list its outputs."""
     if call.op.schema.mutated:
-        _refuse_to_differentiate_a_write(call, tensors)
+        refuse_to_differentiate_a_write(call, tensors)
     if private.in_transform():
         return Transformable.apply(call, *tensors)
     if call.op.schema.returns and (needs_graph(tensors) or private.in_forward_mode()):
@@ -51,12 +51,16 @@ def execute(call: Call, tensors: Tensors) -> Tensors:
     return run(call, tensors)
 
 
-def _refuse_to_differentiate_a_write(call: Call, tensors: Tensors) -> None:
+def refuse_to_differentiate_a_write(call: Call, tensors: Tensors) -> None:
+    """Raise if autograd would have to follow what a call writes to its arguments."""
     schema = call.op.schema
     # An op that returns something may write to a buffer on the side, as batch norm does.
     concerned = schema.tensors(call.args, schema.mutated) if schema.returns else tensors
+    # A batched tensor hides its tangent, but vmap's rule comes here again with the tensor inside.
     has_tangent = private.in_forward_mode() and any(
-        t is not None and forward_ad.unpack_dual(t).tangent is not None for t in concerned
+        forward_ad.unpack_dual(t).tangent is not None
+        for t in concerned
+        if t is not None and not private.is_batched(t)
     )
     if has_tangent or needs_graph(concerned):
         written = ", ".join(schema.names[k] for k in schema.mutated)

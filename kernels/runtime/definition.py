@@ -53,7 +53,7 @@ def allocate(call: Call, tensors: Tensors) -> Tensors:
     """Check a call and list its outputs, not yet filled in. The tensors may be fake."""
     op = call.op
     refuse_mixed_devices(op, tensors)
-    outputs = _checked_outputs(op, op.allocate(*call.args), tensors)
+    outputs = _checked_outputs(op, op.schema.call(op.allocate, call.args), tensors)
     if missing := BACKENDS[call.backend].MISSING_DTYPES:
         for tensor in (*tensors, *outputs):
             if tensor is not None and tensor.dtype in missing:
@@ -89,18 +89,28 @@ def _checked_outputs(op: Definition, result: Any, inputs: Tensors) -> Tensors:
             f"{op.name} is annotated to return {schema.signature.return_annotation}, but returned "
             f"{result!r:.80}. It must allocate its outputs, with x.new_empty(...) for example."
         )
-    outputs = schema.outputs(result)
-    if outputs and inputs:
-        taken = {id(_owner(tensor)) for tensor in inputs if tensor is not None}
-        for output in outputs:
-            if output is not None and id(_owner(output)) in taken:
-                raise RuntimeError(
-                    f"{op.name} returned one of its arguments, or a view of one. Allocate a new "
-                    "tensor, or return None and name that argument in `mutates`."
-                )
+    outputs = list(schema.outputs(result))
+    present = [tensor for tensor in inputs if tensor is not None]
+    given, allocated = {tensor.untyped_storage() for tensor in present}, set()
+    for k, output in enumerate(outputs):
+        if output is None:
+            continue
+        storage = output.untyped_storage()
+        if storage in given:
+            raise RuntimeError(
+                f"{op.name} returned one of its arguments, or a view of one. Allocate a new "
+                "tensor, or return None and name that argument in `mutates`."
+            )
+        if storage in allocated:
+            raise RuntimeError(
+                f"{op.name} returned two outputs that share memory. Allocate each one by itself."
+            )
+        if present and output.device != present[0].device:
+            raise RuntimeError(
+                f"{op.name} allocated an output on {output.device}, but its arguments are on "
+                f"{present[0].device}. Use x.new_empty(...), or give device=x.device."
+            )
+        allocated.add(storage)
+        if private.base_of(output) is not None:
+            outputs[k] = output.detach()  # Autograd would let nobody write in place to a view.
     return outputs
-
-
-def _owner(tensor: Tensor) -> Tensor:
-    base = private.base_of(tensor)
-    return tensor if base is None else base

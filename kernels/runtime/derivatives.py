@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 
+from . import private
 from .arguments import widened
 from .choice import choosing
+from .definition import Call
 from .saved import Record, Saved
 from .schema import flattened
 from .strides import Tensors
@@ -14,28 +16,43 @@ from .strides import Tensors
 
 def gradients(record: Record, saved: Saved, needs: Sequence[bool], grads: Tensors) -> Tensors:
     """Return each input tensor's gradient, given those of the differentiable outputs."""
-    op, schema = record.call.op, record.call.op.schema
-    if op.backward is None:
-        return _from_formula(record, saved, needs, grads)
-    if op.materialize:
-        pairs = zip(grads, record.outputs, strict=True)
-        grads = [_zeros(*like) if grad is None and like else grad for grad, like in pairs]
-    with choosing(record.call.backend):
-        returned = op.backward(saved, *([list(grads)] if schema.returns is list else grads))
+    op = record.call.op
+    # Autocast has had its say in forward, and the dtypes here must not depend on the caller's.
+    with private.without_autocast():
+        if op.backward is None:
+            return _from_formula(record, saved, needs, grads)
+        if op.materialize:
+            pairs = zip(grads, record.outputs, strict=True)
+            grads = [_zeros(*like) if grad is None and like else grad for grad, like in pairs]
+        with choosing(record.call.backend):
+            returned = op.backward(saved, *([list(grads)] if op.schema.returns is list else grads))
+    results = _listed(record.call, returned)
+    return [result if needed else None for result, needed in zip(results, needs, strict=True)]
 
-    several = len(schema.positions) > 1 and isinstance(returned, list | tuple)
-    results = list(returned) if several else [returned]
-    if schema.has_lists and len(results) == len(schema.positions):
-        for j, k in enumerate(schema.positions):
-            if results[j] is None and schema.parameters[k].is_list:
-                results[j] = record.call.args[k]  # A list of as many Nones.
-    count, results = len(results), flattened(results)
-    if count != len(schema.positions) or len(results) != len(needs):
+
+def _listed(call: Call, returned: Any) -> Tensors:
+    """Check what `backward` returned, and list one gradient, or None, for each input tensor."""
+    schema = call.op.schema
+    alone = len(schema.positions) == 1 and schema.has_lists
+    values = returned if isinstance(returned, list | tuple) and not alone else [returned]
+    right, results = len(values) == len(schema.positions), []
+    for k, value in zip(schema.positions, values, strict=False):
+        if not schema.parameters[k].is_list:
+            results.append(value)
+        elif value is None:
+            results += [None] * len(call.args[k])
+        elif isinstance(value, list | tuple) and len(value) == len(call.args[k]):
+            results += value
+        else:
+            right = False
+    if not right or not all(
+        result is None or isinstance(result, torch.Tensor) for result in results
+    ):
         raise TypeError(
-            f"{op.name}.backward must return a gradient, or None, for each tensor parameter "
+            f"{call.op.name}.backward must return a gradient, or None, for each tensor parameter "
             f"({', '.join(schema.tensor_names)}) and for no other, and a list for a list"
         )
-    return [result if needed else None for result, needed in zip(results, needs, strict=True)]
+    return results
 
 
 def _from_formula(record: Record, saved: Saved, needs: Sequence[bool], grads: Tensors) -> Tensors:
@@ -47,7 +64,13 @@ def _from_formula(record: Record, saved: Saved, needs: Sequence[bool], grads: Te
         )
 
     def function(*tensors: Any) -> Tensors:
-        return flattened([formula(*call.with_tensors(tensors).args)])[: len(grads)]
+        outputs = flattened([formula(*call.with_tensors(tensors).args)])[: len(grads)]
+        if len(outputs) < len(grads) or any(
+            grad is not None and not isinstance(output, torch.Tensor)
+            for output, grad in zip(outputs, grads, strict=True)
+        ):
+            raise TypeError(f"{name}.formula must return a tensor for each of the op's outputs")
+        return outputs
 
     tensors = flattened([getattr(saved, name) for name in call.op.schema.tensor_names])
     return pull_back(function, tensors, needs, grads)
@@ -88,8 +111,11 @@ def tangents(record: Record, saved: Saved, given: Tensors) -> Tensors:
         ]
 
     anywhere = [_zeros(*like).clone() for like in record.outputs if like]
-    product = torch.func.vjp(backward, *anywhere)[1]
-    return _scatter(product([tangent for tangent in given if tangent is not None]), present)
+    if not anywhere:
+        return [None] * len(present)
+    with private.without_autocast():
+        product = torch.func.vjp(backward, *anywhere)[1]
+        return _scatter(product([tangent for tangent in given if tangent is not None]), present)
 
 
 def _zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

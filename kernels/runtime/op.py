@@ -13,7 +13,7 @@ from .definition import Call, Definition, Rule
 from .private import never_compiled
 from .public import public
 from .saved import RESERVED
-from .schema import Schema
+from .schema import Schema, flattened
 from .strides import Tensors
 
 Decorator = Callable[[Rule], Rule]
@@ -53,37 +53,51 @@ def op(  # type: ignore[misc]
     The function's annotations are the operator's schema. A parameter is a `Tensor`, `int`, `float`,
     `int | float`, `bool`, `str` or `torch.dtype`, or a list of tensors, ints, floats or bools. Any
     but a list of tensors may be `| None`. The result is a `Tensor`, a tuple or a list of them, or
-    `None`. The function also runs on fake tensors, so it must not read a tensor's values.
+    `None`. A member of a tuple may be `| None` too, and each output needs memory of its own. The
+    function also runs on fake tensors, so it must not read a tensor's values. Under
+    `torch.compile` an `int` may vary from call to call, but any other scalar is compiled in: pass
+    a number that keeps changing, such as a learning rate, as a tensor.
 
-    Decorators on the result add the other parts. In them, `args` are all the op's arguments in
-    order, and `out` is what the function returned. A launch has no `out` if that is `None`.
+    Decorators on the result add the other parts. In them, `args` are all the op's arguments, by
+    position, and `out` is what the function returned. A launch has no `out` if that is `None`.
 
     `@f.triton` and `@f.metal`, on `(out, *args)`
-        The launch for that backend. It may use any grid, several kernels, scratch memory,
-        `@triton.autotune` and tensor descriptors. Tensors arrive with their own strides, but a
-        lazy conj or neg bit has been resolved by a copy, and a zero gradient without storage has
-        been given one element. The launch is skipped if there is no element to write.
+        The launch for that backend, which fills in `out`. It may use any grid, several kernels,
+        scratch memory, `@triton.autotune` and tensor descriptors. Tensors arrive with their own
+        strides, which may be 0, but a lazy conj or neg bit has been resolved by a copy, and a zero
+        gradient without storage has been given one element. The launch is skipped if there is no
+        element to write.
 
     `@f.backward`, on `(saved, *grads)`
         Takes each output's gradient, and returns a gradient or `None` for each tensor parameter.
-        It calls other ops, which run on the backend that ran forward. `saved` has the arguments as
+        A list of tensors has a list of gradients. The gradient of an output that nothing used is
+        zeros, and that of an integer or absent output is `None`. `saved` has the arguments as
         attributes, and `saved.needs_grad` maps the name of each one that wants a gradient to its
-        dtype. Forward mode is derived from backward, provided that those ops are differentiable.
+        dtype. Backward starts no kernel itself, but calls other ops, which run without autocast
+        and on the backend that ran forward. Forward mode and second derivatives are derived from
+        it, provided that those ops are differentiable.
 
     `@f.save`, on `(out, *args)`
-        Returns a dict of the attributes that `saved` has in place of the tensor arguments.
+        Returns a dict of the attributes that `saved` has in place of the tensor arguments. It runs
+        after the launch. Save arguments and outputs as they are: second derivatives take a tensor
+        that is computed here, or an auxiliary output, to be a constant.
 
     `@f.formula`, on `(*args)`
         The op's mathematics in PyTorch ops, which autograd differentiates if there is no
         `backward`. It never computes a result. Give one to a backward op, for second derivatives.
 
     `f.operator()` returns the operator in `torch.ops` for the current backend, which is what
-    `torch.library.opcheck` takes.
+    `torch.library.opcheck` takes. Its name comes from the function's name and module, so another
+    process that defines the op can load an exported program. Running a definition again makes a new
+    operator with a random name, and the earlier op keeps its kernels.
 
     Args:
-        mutates: The names of the tensor arguments that the launches write to. None of them may
-            require grad while gradients are being recorded.
+        mutates: The names of the tensor arguments that the launches write to. Autograd does not
+            follow the writes, so while it is recording none of these may require grad, and if the
+            op returns `None` no argument may. The op cannot return a list. `@triton.autotune` runs
+            a kernel many times, so name these tensors' pointers in its `restore_value`.
         auxiliary: How many of the last outputs have no gradient, such as statistics for backward.
+            `backward` takes no parameter for them.
         batched: The names of the tensor arguments that can together take one more leading
             dimension, which every output then has too. `vmap` over these is one launch, and over
             any other it is a loop.
@@ -169,10 +183,24 @@ def _attach(op: Definition, part: str, parameters: Sequence[str], rule: Rule) ->
     ):
         raise TypeError(f"{problem}: it must take {wanted}, but takes {signature}")
     if part in BACKENDS:
-        op.launches[part] = rule
+        op.launches[part] = partial(_checked_launch, f"{op.name}.{part}", rule)
     else:
         setattr(op, part, rule)
     return rule
+
+
+def _checked_launch(name: str, launch: Rule, *args: Any) -> None:
+    """Catch a launch that returns its result, which would leave the outputs as they were."""
+    returned = launch(*args)
+    if returned is None:
+        return
+    given = {t.untyped_storage() for t in flattened(args) if isinstance(t, torch.Tensor)}
+    for tensor in flattened([returned]):
+        if isinstance(tensor, torch.Tensor) and tensor.untyped_storage() not in given:
+            raise TypeError(
+                f"{name} returned a new tensor, but a launch must write to the tensors that it is "
+                "given. What it returns is not used."
+            )
 
 
 def prepare(op: Definition, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, Tensors]:

@@ -21,6 +21,7 @@ R = TypeVar("R")
 
 # True for a tensor that is not plain memory (fake, meta, batched), and under a dispatch mode.
 is_wrapped = torch._C._dispatch_isTensorSubclassLike
+is_batched = torch._C._functorch.is_batchedtensor
 in_transform = torch._C._are_functorch_transforms_active
 in_jit_trace = torch._C._is_tracing
 below_autograd = torch._C._AutoDispatchBelowAutograd

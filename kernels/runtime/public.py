@@ -21,7 +21,7 @@ def public(function: Callable[P, R]) -> Callable[P, R]:
     """
 
     @torch.compiler.allow_in_graph
-    def opaque(backend: str | None, *args: Any, **kwargs: Any) -> R:
+    def opaque(backend: str | None, /, *args: Any, **kwargs: Any) -> R:
         with choosing(backend):
             return function(*args, **kwargs)
 

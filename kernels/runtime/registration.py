@@ -56,15 +56,29 @@ def _register_overload(op: Definition, name: str, backend: str) -> Any:
     def differentiable(*args: Any) -> Any:
         # An exported graph calls the operator without passing through `autograd.apply`.
         call, tensors = prepared(args)
-        wanted = autograd.needs_graph(tensors) or private.in_forward_mode()
-        if wanted and schema.returns:
+        if schema.mutated:
+            autograd.refuse_to_differentiate_a_write(call, tensors)
+        if schema.returns and (autograd.needs_graph(tensors) or private.in_forward_mode()):
             return schema.result(autograd.Differentiable.apply(call, *tensors))
         with private.below_autograd():
             return operator(*args)
 
+    def without_lazy_bits(*args: Any) -> Any:
+        # torch.compile cannot trace a mutating operator on a tensor with a conj or neg bit.
+        call, tensors = prepared(args)
+        plain = {id(t): t if t is None else t.resolve_conj().resolve_neg() for t in tensors}
+        result = operator(*call.with_tensors(plain[id(t)] for t in tensors).args)
+        for tensor in schema.tensors(call.args, schema.mutated):
+            if plain[id(tensor)] is not tensor:
+                tensor.copy_(plain[id(tensor)])
+        return result
+
     _library.impl(overload, real, "CompositeExplicitAutograd")
     _library.impl(overload, differentiable, "Autograd")
     torch.library.register_fake(operator, fake, lib=_library)
-    for lazy in ("Conjugate", "Negative", "ZeroTensor"):  # Or the dispatcher would copy these.
-        _library.impl(overload, torch.library.fallthrough_kernel, lazy)
+    # The step before the launch deals with these, and makes fewer copies than the dispatcher.
+    pass_on = torch.library.fallthrough_kernel
+    _library.impl(overload, pass_on, "ZeroTensor")
+    for bit in ("Conjugate", "Negative"):
+        _library.impl(overload, without_lazy_bits if schema.mutated else pass_on, bit)
     return operator

@@ -28,6 +28,10 @@ class Saved:
         )
 
 
+def _can_have_gradient(tensor: Tensor | None) -> bool:
+    return tensor is not None and (tensor.is_floating_point() or tensor.is_complex())
+
+
 class Record:
     """All but the saved tensors themselves, which autograd has to hold."""
 
@@ -35,7 +39,9 @@ class Record:
         self.call = call.with_tensors(repeat(None))
         self.inputs = [t if t is None else (t.shape, t.dtype, t.device) for t in tensors]
         differentiable = outputs[: len(outputs) - call.op.auxiliary]
-        self.outputs = [t if t is None else (t.shape, t.dtype, t.device) for t in differentiable]
+        self.outputs = [
+            (t.shape, t.dtype, t.device) if _can_have_gradient(t) else None for t in differentiable
+        ]
         self.values = {p.name: call.args[k] for k, p in call.op.schema.scalars}
         self.lengths: dict[str, int | None] = {}  # Of each saved list, and None for one tensor.
 
@@ -67,7 +73,8 @@ class Record:
                 saved, name, next(remaining) if length is None else [*islice(remaining, length)]
             )
         dtypes = (
-            like[1] if needed else None for like, needed in zip(self.inputs, needs, strict=True)
+            like[1] if needed and like else None
+            for like, needed in zip(self.inputs, needs, strict=True)
         )
         wanted = schema.with_tensors(self.call.args, dtypes)
         saved.needs_grad = {}

@@ -53,16 +53,25 @@ class Schema:
         self.tensor_names = [self.names[k] for k in self.positions]
         self.scalars = [(k, p) for k, p in enumerate(self.parameters) if p.kind is not Tensor]
         self.has_lists = any(self.parameters[k].is_list for k in self.positions)
-        kinds = [p.kind for p in self.signature.parameters.values()]
-        self._all_positional = inspect.Parameter.KEYWORD_ONLY not in kinds
-        if not self.positions:
-            raise TypeError(f"cannot define {name!r}: annotate at least one parameter as a Tensor")
+        self.keyword_only = [
+            p.name for p in self.signature.parameters.values() if p.kind is p.KEYWORD_ONLY
+        ]
+        if all(self.parameters[k].optional for k in self.positions):
+            raise TypeError(
+                f"cannot define {name!r}: annotate at least one parameter as a Tensor that cannot "
+                "be None, since its device decides where the op runs"
+            )
         self.mutated = self.tensor_positions("mutates", mutates)
         self.returns, self.results = self._returns(self.signature.return_annotation)
         if self.returns is None and not self.mutated:
             raise TypeError(
                 f"cannot define {name!r}: it returns nothing, so name the arguments that it "
                 'writes to, as in @kernels.op(mutates=["x"])'
+            )
+        if self.returns is list and self.mutated:
+            raise TypeError(
+                f"cannot define {name!r}: torch.compile cannot trace an op that both mutates and "
+                "returns a list. Return a tuple, or take the list as an argument and mutate it."
             )
 
     def _parameter(self, parameter: inspect.Parameter) -> Parameter:
@@ -71,13 +80,20 @@ class Schema:
             raise TypeError(f"{problem} has no fixed place. Take a list, or name each parameter.")
         kind, optional = _without_none(parameter.annotation)
         is_list = get_origin(kind) in (list, Sequence)
-        allowed: Collection[Any] = _TYPES
+        allowed = tuple(_TYPES)
         if is_list:
             kind = next(iter(get_args(kind)), None)
             allowed = (int, float, bool) if optional else (Tensor, int, float, bool)
         if kind not in allowed:
             raise TypeError(f"{problem} must be annotated as {_CHOICES}")
-        return Parameter(parameter.name, kind, is_list, optional, parameter.default)
+        result = Parameter(parameter.name, kind, is_list, optional, parameter.default)
+        if parameter.default is parameter.empty:
+            return result
+        try:
+            return result._replace(default=self._typed(result, parameter.default))
+        except TypeError:
+            advice = ". Add `| None` to its annotation." if parameter.default is None else ""
+            raise TypeError(f"{problem} has a default of another type{advice}") from None
 
     def _returns(self, annotation: Any) -> tuple[Any, int]:
         """Return None, Tensor, tuple or list, and how many results that is. A list is one."""
@@ -119,7 +135,7 @@ class Schema:
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         """Return every argument in order, with the type that its annotation promises."""
-        if kwargs or len(args) != len(self.names) or not self._all_positional:
+        if kwargs or len(args) != len(self.names) or self.keyword_only:
             try:
                 bound = self.signature.bind(*args, **kwargs)
             except TypeError as error:
@@ -128,21 +144,28 @@ class Schema:
             args = tuple(bound.arguments.values())
         values = list(args)
         for k, p in enumerate(self.parameters):
-            value = values[k]
-            if value is None and p.optional:
-                continue
-            if not p.is_list:
-                if type(value) is not p.kind or p.kind is Tensor:
-                    values[k] = self._convert(p, value)
-            elif isinstance(value, list | tuple):
-                values[k] = [self._convert(p, item) for item in value]
-            else:
-                raise TypeError(f"{self.name}: {p.name} must be a list, not {type(value).__name__}")
+            if p.is_list:
+                values[k] = self._typed(p, values[k])
+            elif p.kind is Tensor or type(values[k]) is not p.kind:
+                values[k] = self._convert(p, values[k])
         return values
+
+    def _typed(self, parameter: Parameter, value: Any) -> Any:
+        if not parameter.is_list or (value is None and parameter.optional):
+            return self._convert(parameter, value)
+        if isinstance(value, list | tuple) and all(item is not None for item in value):
+            return [self._convert(parameter, item) for item in value]
+        given = "one that holds None" if isinstance(value, list | tuple) else type(value).__name__
+        raise TypeError(f"{self.name}: {parameter.name} must be a list, not {given}")
 
     def _convert(self, parameter: Parameter, value: Any) -> Any:
         kind = parameter.kind
+        if value is None and parameter.optional:
+            return None
         if kind is Tensor:
+            if not isinstance(value, Tensor):
+                given = f"{type(value).__name__} for {parameter.name}"
+                raise TypeError(f"{self.name}: expected a Tensor, but got {given}")
             dtype_of(self.name, value)
             return value
         if kind is float:
@@ -151,11 +174,20 @@ class Schema:
             return number(self.name, parameter.name, value)
         if kind is int and isinstance(value, numbers.Integral):
             return operator.index(value)
+        if kind is bool and isinstance(value, torch.SymBool):
+            return bool(value)
         if isinstance(value, torch.SymInt if kind is int else kind):
             return value
         raise TypeError(
             f"{self.name}: {parameter.name} must be {kind.__name__}, not {type(value).__name__}"
         )
+
+    def call(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+        """Call the function whose signature this is, on arguments that are all in order."""
+        if not self.keyword_only:
+            return function(*args)
+        count = len(args) - len(self.keyword_only)
+        return function(*args[:count], **dict(zip(self.keyword_only, args[count:], strict=True)))
 
     def tensors(self, args: Sequence[Any], positions: Sequence[int] | None = None) -> list[Any]:
         """List the tensors among `args`, with None for each one that is absent."""
