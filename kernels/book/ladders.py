@@ -12,6 +12,8 @@ from .page import box, emit, inline
 from .speed import HOW, duration, provenance, recording
 from .style import COLOURS
 
+_TIMES = "\N{MULTIPLICATION SIGN}"
+
 
 def ladder(
     op: str,
@@ -19,19 +21,25 @@ def ladder(
     dtype: str = "bfloat16",
     kind: str = "forward",
     *,
+    rungs: Sequence[str] | None = None,
     labels: Mapping[str, str] | None = None,
     caption: str,
 ) -> None:
     """Plot the recorded time of each rung and of ours against the floor, one panel for each case.
 
-    `labels` gives the words for a rung, for "ours" or for a case. `caption` states the point.
+    `rungs` chooses the bars, for a chapter that is only part of the way up. `labels` gives the
+    words for any rung or case of the op, or for "ours". `caption` states the point.
     """
     chosen = [
         _case(op, name, dtype, kind) for name in ([cases] if isinstance(cases, str) else cases)
     ]
     if not any(case.ladder for case in chosen):
         raise ValueError(f"{op} names no rungs for {kind} in {cases}: see its family's cases.py")
-    names = {name: name.replace("_", " ") for c in chosen for name in (c.case, *c.ladder, "ours")}
+    for case in chosen:
+        if unknown := [name for name in rungs or () if name not in (*case.ladder, "ours")]:
+            raise ValueError(f"{' '.join(case.key)} has no rung named {unknown[0]!r}")
+    every = [case for case in all_cases() if case.op == op]
+    names = {name: name.replace("_", " ") for c in every for name in (c.case, *c.ladder, "ours")}
     if unknown := [name for name in labels or {} if name not in names]:
         raise ValueError(f"no rung or case is named {unknown[0]!r}: choose from {', '.join(names)}")
     names |= labels or {}
@@ -41,7 +49,7 @@ def ladder(
     saved = recording()
     panels, gaps = [], []
     for case in chosen:
-        row, steps = saved.rows.get(case.key) if saved else None, (*case.ladder, "ours")
+        row, steps = saved.rows.get(case.key) if saved else None, rungs or (*case.ladder, "ours")
         times = {name: row.times[name] for name in steps if row and name in row.times}
         if missing := [names[name] for name in steps if name not in times]:
             gaps.append(f"Not recorded for {names[case.case]}: {', '.join(missing)}.")
@@ -80,13 +88,15 @@ def _panel(ax: Axes, row: Row, steps: Sequence[str], names: Mapping[str, str]) -
         time = row.times.get(name, 0)
         ax.barh(y, time, height=0.8, color=COLOURS["ours"], alpha=1 if name == "ours" else 0.45)
         words = duration(time) if time else "failed" if name in row.timings else "not recorded"
+        if time and floor:
+            words += f" ({time / floor:.{2 if time < 10 * floor else 0}f}{_TIMES} floor)"
         ax.text(max(time, floor), y, f"  {words}", va="center", size=9)
     ax.axvline(floor, color=COLOURS["floor"], linewidth=1.2, linestyle="--")
-    shape = " \N{MULTIPLICATION SIGN} ".join(f"{size:,}" for size in row.shape)
+    shape = f" {_TIMES} ".join(f"{size:,}" for size in row.shape)
     ax.set_title(f"{names[row.case]}: {shape}", loc="left", size=10)
     ax.set_title(f"floor (dashed): {duration(floor)}", loc="right", size=9)
     ax.set_yticks(range(len(steps)), [names[name] for name in steps], size=10)
-    ax.set(xlim=(0, 1.2 * max(floor, *(row.times.get(name, 0) for name in steps))))
+    ax.set(xlim=(0, 1.45 * max(floor, *(row.times.get(name, 0) for name in steps))))
     ax.set(ylim=(len(steps) - 0.4, -0.6))
     ax.grid(False, axis="y")
     ax.tick_params(axis="y", length=0)
