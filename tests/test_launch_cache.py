@@ -1,4 +1,4 @@
-"""A call that has come twice is replayed from its recorded launches, on the new call's addresses."""
+"""A call that has come twice is replayed from its recorded launches, with the new addresses."""
 
 import ctypes
 from unittest import mock

@@ -35,7 +35,11 @@ def _highlight(code: str, python: bool) -> str:
 
 def _language(path: str, code: str) -> str:
     if path.endswith(".py"):
-        return "Triton" if re.search(r"@triton\.jit|\btl\.", code) or path.endswith("kernel.py") else "Python"
+        return (
+            "Triton"
+            if re.search(r"@triton\.jit|\btl\.", code) or path.endswith("kernel.py")
+            else "Python"
+        )
     return "Metal" if path.endswith(".metal") else "C++"
 
 

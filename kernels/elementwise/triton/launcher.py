@@ -119,28 +119,23 @@ def _traversal(layout: Layout) -> Callable[[Function, Layout, bool, int], BoundK
     return _tiled if roomy and width % 4 else _strided
 
 
-SUMMED = {"warps": 4, "loads": 1, "waves": 32, "wide": 32, "across": 4096}
-
-
 def summed(function: Function, layout: Layout) -> tuple[Launch, int]:
     """Bind a function with summed outputs, and say how many partial sums each sum is left in."""
     run, sizes, strides, operands = _in_runs(layout)
     kept_dims, summed_dims = layout.kept_and_summed()
     kept, terms = (math.prod(sizes[dim] for dim in dims) for dims in (kept_dims, summed_dims))
-    warps, sums_runs = 16 if function is IDENTITY else SUMMED["warps"], summed_dims[0] == 0
-    lanes = block_size(layout, 32 * warps * max(run, 4) * SUMMED["loads"]) // run
+    warps, sums_runs = 16 if function is IDENTITY else 4, summed_dims[0] == 0
+    lanes = block_size(layout, 32 * warps * max(run, 4)) // run
     # The block goes first along the fastest dimension, so that its loads are coalesced.
-    wide = 2 if function is IDENTITY else SUMMED["wide"]
-    across = (
-        min(lanes, max(next_power_of_2(sizes[0]), SUMMED["across"]))
-        if sums_runs
-        else lanes // min(next_power_of_2(kept), wide)
-    )
+    if sums_runs:  # If that dimension is short, the next kept run lies just after it.
+        across = min(lanes, max(next_power_of_2(sizes[0]), block_size(layout, 128)))
+    else:
+        across = lanes // min(next_power_of_2(kept), 2 if function is IDENTITY else 32)
     block_terms = min(next_power_of_2(terms), across)
     block_kept = lanes // block_terms
     # Programs share a sum until there are enough of them, but each takes at least a few blocks.
     tiles, blocks = cdiv(kept, block_kept), cdiv(terms, block_terms)
-    share = max(cdiv(blocks, cdiv(SUMMED["waves"] * gpu().processors, tiles)), 8)
+    share = max(cdiv(blocks, cdiv(32 * gpu().processors, tiles)), 8)
     splits = 1 if function is IDENTITY else cdiv(blocks, share)
 
     def only(dims: list[int]) -> tuple[object, ...]:

@@ -1,6 +1,7 @@
 """The launches of cross_entropy. Classes run along dimension 1."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -53,7 +54,7 @@ def triton_forward(
     loss, stats, divisor = out
     if _no_rows(x, loss, divisor):
         return
-    inputs, probabilities = (x, target, weight), target.is_floating_point()
+    inputs, probabilities, gpu = (x, target, weight), target.is_floating_point(), triton.gpu()
     rows, places = _rows(inputs, (loss, stats))
     *strides, loss_strides, stats_strides = [rows.strides[k] for k in places]
     spread = probabilities or smoothing > 0
@@ -62,7 +63,13 @@ def triton_forward(
         + probabilities * target.itemsize
         + (spread and weight is not None and weight.itemsize)
     )
-    plan = for_triton(rows, stats.dtype, loaded, triton.gpu(), 4096, writes_rows=False)
+    plan = for_triton(rows, stats.dtype, loaded, gpu, 4096, writes_rows=False)
+    if rows.length <= tiling.TINY and not rows.interleaved:
+        # The work for each row outweighs its logits, and threads that shared a row would all
+        # repeat it. In a block as narrow as one load, each thread loops along rows of its own.
+        height = tiling.tile_area(rows, 256 * rows.alignment, gpu) // rows.alignment
+        tiles, narrow = tiling.tile(rows, height, rows.alignment, 64 * rows.alignment)
+        plan = replace(plan, tiles=tiles, options=plan.options | narrow)
     options = {
         "SPREAD": spread,
         "PEEL": rows.peelable and not plan.fits,
