@@ -9,7 +9,7 @@ import torch
 import op_by_op as kernels
 from op_by_op import book
 from op_by_op.book import layouts
-from op_by_op.runtime import layout
+from op_by_op.elementwise import launches
 
 TRAVERSALS = {  # into a contiguous tensor, and into a result of the op's choosing
     "contiguous": ["dense", "dense"],
@@ -40,8 +40,8 @@ def test_a_frame_shows_the_view_its_naive_copy_and_the_traversals(view):
 
 
 def test_plan_is_what_a_real_call_launches(monkeypatch):
-    seen, real = [], layout.plan
-    monkeypatch.setattr(layout, "plan", lambda *args: seen.append(real(*args)) or seen[-1])
+    seen, real = [], launches.plan
+    monkeypatch.setattr(launches, "plan", lambda *args: seen.append(real(*args)) or seen[-1])
     # Launches are cached by layout, so these shapes are ones that no other test uses.
     x = torch.zeros(3, 19, 23, device=kernels.device())[:, 2:, :21].transpose(1, 2)
     out = x.new_empty(x.shape)

@@ -33,7 +33,7 @@ REGIMES = {"short": (301, 12), "fits": (3, 1000), "loop": (4, 16400), "split": (
 @pytest.fixture
 def small_gpu(monkeypatch):
     real = triton.gpu()
-    monkeypatch.setattr(triton, "gpu", lambda: real._replace(processors=2))
+    monkeypatch.setattr(triton, "gpu", lambda: real._replace(processors=4))
     monkeypatch.setattr(tiling, "ENOUGH_GROUPS", 4)
 
 
