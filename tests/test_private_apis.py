@@ -377,6 +377,22 @@ def test_a_reported_launch_can_be_started_again_from_addresses():
 
 
 @needs_triton
+def test_a_starter_calls_a_profilers_hook_only_while_it_is_set():
+    x, y = on_triton([1, 2], torch.float32), on_triton([0, 0], torch.float32)
+    if not x.is_cuda:
+        pytest.skip("needs a CUDA GPU")
+    start, seen = triton_private.starter(convert[(1,)](x, y, 2), (1,)), []
+    hooks = triton.knobs.runtime.launch_enter_hook
+    hooks.add(seen.append)
+    try:
+        start(x, y, 2)
+    finally:
+        hooks.remove(seen.append)
+    start(2 * x, y, 2)
+    assert (len(seen), y.tolist()) == (1, [2, 4])
+
+
+@needs_triton
 def test_compiling_for_a_gpu_that_is_not_there():
     x, y = on_triton([1, 2], torch.float32), on_triton([0, 0], torch.float32)
     with triton_private.compiling_only(80, processors=108, shared_bytes=2**16) as compiled:

@@ -15,8 +15,6 @@ from .rows import Rows
 
 _helpers = triton.load(triton.__name__, "helpers")
 
-TINY = 32  # The longest row that is too short to keep a warp busy.
-
 
 def cdiv(a: int, b: int) -> int:
     """Divide, and round up."""
@@ -95,7 +93,8 @@ def for_triton(
     if n <= widest:
         block = power_of_2(n)
         area, per_warp = 4096, 1024 if column_bytes < 8 else 512
-        if n <= TINY:  # Several threads share such a row, and more warps hide their shuffles.
+        # Several threads share a tiny row, and more warps hide their shuffles.
+        if n <= 32 and not rows.interleaved:
             area, per_warp = 1024, 256
         height = max(height, tile_area(rows, area, gpu) // block)
         tiles, options = tile(rows, height, block, per_warp)

@@ -83,10 +83,11 @@ def remember(ctx: Any, call: Call, tensors: Tensors, outputs: Tensors) -> None:
 def gradients(ctx: Any, needs: Any, grads: Tensors) -> Tensors:
     """Return each input's gradient, or None where it has none."""
     grads = grads[: len(ctx.record.outputs)]
-    if all(grad is None for grad in grads):
-        return [None] * len(needs)
-    saved = ctx.record.recall(ctx.saved_tensors, needs)
-    return derivatives.gradients(ctx.record, saved, needs, grads)
+    for grad in grads:
+        if grad is not None:
+            saved = ctx.record.recall(ctx.saved_tensors, needs)
+            return derivatives.gradients(ctx.record, saved, needs, grads)
+    return [None] * len(needs)
 
 
 def _set_up(ctx: Any, call: Call, tensors: Tensors, outputs: Tensors) -> None:

@@ -27,9 +27,7 @@ def batch(
         with choosing(call.backend):
             return schema.outputs(op.vmap(size, has_batch, *call.with_tensors(tensors).args))
 
-    # The position of the parameter that each tensor belongs to.
-    owners = [k for k in schema.positions for _ in schema.tensors(call.args, [k])]
-    each = list(zip(tensors, has_batch, owners, strict=True))
+    each = list(zip(tensors, has_batch, schema.owners(call.args), strict=True))
     for tensor, has, k in each:
         if k in schema.mutated and tensor is not None and not has:
             raise RuntimeError(

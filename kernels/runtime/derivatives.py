@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from . import private
 from .arguments import widened
@@ -27,12 +28,16 @@ def gradients(record: Record, saved: Saved, needs: Sequence[bool], grads: Tensor
         with choosing(record.call.backend):
             returned = op.backward(saved, *([list(grads)] if op.schema.returns is list else grads))
     results = _listed(record.call, returned)
+    if all(needs):
+        return results
     return [result if needed else None for result, needed in zip(results, needs, strict=True)]
 
 
 def _listed(call: Call, returned: Any) -> Tensors:
     """Check what `backward` returned, and list one gradient, or None, for each input tensor."""
     schema = call.op.schema
+    if isinstance(returned, Tensor) and len(schema.positions) == 1 and not schema.has_lists:
+        return [returned]
     alone = len(schema.positions) == 1 and schema.has_lists
     values = returned if isinstance(returned, list | tuple) and not alone else [returned]
     right, results = len(values) == len(schema.positions), []
@@ -45,9 +50,7 @@ def _listed(call: Call, returned: Any) -> Tensors:
             results += value
         else:
             right = False
-    if not right or not all(
-        result is None or isinstance(result, torch.Tensor) for result in results
-    ):
+    if not right or not all(result is None or isinstance(result, Tensor) for result in results):
         raise TypeError(
             f"{call.op.name}.backward must return a gradient, or None, for each tensor parameter "
             f"({', '.join(schema.tensor_names)}) and for no other, and a list for a list"
@@ -66,7 +69,7 @@ def _from_formula(record: Record, saved: Saved, needs: Sequence[bool], grads: Te
     def function(*tensors: Any) -> Tensors:
         outputs = flattened([formula(*call.with_tensors(tensors).args)])[: len(grads)]
         if len(outputs) < len(grads) or any(
-            grad is not None and not isinstance(output, torch.Tensor)
+            grad is not None and not isinstance(output, Tensor)
             for output, grad in zip(outputs, grads, strict=True)
         ):
             raise TypeError(f"{name}.formula must return a tensor for each of the op's outputs")
@@ -82,7 +85,7 @@ def pull_back(
     """Have autograd differentiate `function(*tensors)`, in float32 or wider."""
     grads = [_widen(grad) for grad in grads]
 
-    def of_varied(*varied: torch.Tensor) -> list[torch.Tensor]:
+    def of_varied(*varied: Tensor) -> list[Tensor]:
         outputs = function(*map(_widen, _scatter(varied, needs, tensors)))
         pairs = zip(outputs, grads, strict=True)
         return [out.to(grad.dtype).expand(grad.shape) for out, grad in pairs if grad is not None]
@@ -102,7 +105,7 @@ def tangents(record: Record, saved: Saved, given: Tensors) -> Tensors:
     needs = [tangent is not None for tangent in given]
     present = [like is not None for like in record.outputs]
 
-    def backward(*grads: torch.Tensor) -> list[torch.Tensor]:
+    def backward(*grads: Tensor) -> list[Tensor]:
         results = gradients(record, saved, needs, _scatter(grads, present))
         return [
             _zeros(*like) if result is None else result.sum_to_size(like[0]).to(like[1])
@@ -118,11 +121,11 @@ def tangents(record: Record, saved: Saved, given: Tensors) -> Tensors:
         return _scatter(product([tangent for tangent in given if tangent is not None]), present)
 
 
-def _zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def _zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.zeros((), dtype=dtype, device=device).expand(shape)
 
 
-def _widen(tensor: torch.Tensor | None) -> Any:
+def _widen(tensor: Tensor | None) -> Any:
     return None if tensor is None else tensor.to(widened(tensor.dtype))
 
 

@@ -1,8 +1,9 @@
 """The step from real tensors to an op's launch, and the short way there for a repeated call."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,9 +19,9 @@ from .strides import Tensors
 
 
 class Repeat(NamedTuple):
-    """How to make a call again: each output's shape, strides and dtype, and its kernels."""
+    """How to make a call again: a function that allocates each output, and the kernels."""
 
-    outputs: Sequence[tuple[Any, Any, torch.dtype] | None]
+    outputs: Sequence[Callable[[], Tensor] | None]
     recording: Recording
 
 
@@ -45,14 +46,9 @@ def run(call: Call, tensors: Tensors, outputs: Tensors | None = None) -> Tensors
             REPEATS.clear()
         REPEATS[key] = None
         return _launch(call, tensors, outputs)
-    operands = [tensor for tensor in tensors if tensor is not None]
     if outputs is None:
-        device = operands[0].device
-        outputs = [
-            like and torch.empty_strided(like[0], like[1], dtype=like[2], device=device)
-            for like in repeat.outputs
-        ]
-    operands += [output for output in outputs if output is not None]
+        outputs = [allocate_one and allocate_one() for allocate_one in repeat.outputs]
+    operands = [tensor for tensor in (*tensors, *outputs) if tensor is not None]
     triton.run(repeat.recording.replay, operands, operands[0])
     return outputs
 
@@ -61,8 +57,9 @@ def signature(t: Tensor | None) -> tuple[Any, ...] | None:
     """Everything about a tensor that a launch or a compiled kernel may rely on."""
     if t is None:
         return None
-    lazy = t.is_neg(), t.is_conj(), private.is_zero_tensor(t)
-    return t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16, lazy
+    address = t.data_ptr()  # It is 0 for a zero tensor without storage.
+    alignment = address % 16 if address else None
+    return t.shape, t.stride(), t.dtype, t.device, alignment, t.is_neg(), t.is_conj()
 
 
 def _record(key: Any, call: Call, tensors: Tensors, outputs: Tensors | None) -> Tensors:
@@ -77,9 +74,12 @@ def _record(key: Any, call: Call, tensors: Tensors, outputs: Tensors | None) -> 
     if starts:
         with suppress(Ambiguous):
             recording = Recording(starts, [t for t in (*tensors, *outputs) if t is not None])
-            likes = [t if t is None else (t.shape, t.stride(), t.dtype) for t in outputs]
-            REPEATS[key] = Repeat(likes, recording)
+            REPEATS[key] = Repeat([t if t is None else _allocator(t) for t in outputs], recording)
     return outputs
+
+
+def _allocator(t: Tensor) -> Callable[[], Tensor]:
+    return partial(torch.empty_strided, tuple(t.shape), t.stride(), dtype=t.dtype, device=t.device)
 
 
 def _launch(call: Call, tensors: Tensors, outputs: Tensors | None) -> Tensors:

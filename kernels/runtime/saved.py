@@ -1,7 +1,6 @@
 """What a call leaves for its backward pass."""
 
-from collections.abc import Mapping
-from itertools import islice, repeat
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -28,58 +27,55 @@ class Saved:
         )
 
 
-def _can_have_gradient(tensor: Tensor | None) -> bool:
-    return tensor is not None and (tensor.is_floating_point() or tensor.is_complex())
-
-
 class Record:
     """All but the saved tensors themselves, which autograd has to hold."""
 
+    __slots__ = ("call", "inputs", "lengths", "outputs", "values")
+
     def __init__(self, call: Call, tensors: Tensors, outputs: Tensors) -> None:
         self.call = call.with_tensors(repeat(None))
-        self.inputs = [t if t is None else (t.shape, t.dtype, t.device) for t in tensors]
-        differentiable = outputs[: len(outputs) - call.op.auxiliary]
-        self.outputs = [
-            (t.shape, t.dtype, t.device) if _can_have_gradient(t) else None for t in differentiable
-        ]
-        self.values = {p.name: call.args[k] for k, p in call.op.schema.scalars}
+        self.inputs = list(map(_like, tensors))
+        self.outputs = list(map(_like, outputs[: len(outputs) - call.op.auxiliary]))
+        self.values: dict[str, Any] = {}
         self.lengths: dict[str, int | None] = {}  # Of each saved list, and None for one tensor.
+        for k, parameter in call.op.schema.scalars:
+            self.values[parameter.name] = call.args[k]
 
     def take_tensors(self, call: Call, outputs: Tensors) -> list[Any]:
         """Ask the op what to save. Keep what is not a tensor, and return the tensors."""
         op, schema = call.op, call.op.schema
         if op.save is None or op.backward is None:
             kept: Any = {schema.names[k]: call.args[k] for k in schema.positions}
-        elif not isinstance(kept := op.save(schema.result(outputs), *call.args), Mapping):
+        elif not isinstance(kept := op.save(schema.result(outputs), *call.args), dict):
             raise TypeError(f'{op.name}.save must return a dict, such as {{"y": out}}')
         tensors = []
         for name, value in kept.items():
-            if isinstance(value, Tensor):
-                self.lengths[name] = None
-                tensors.append(value)
-            elif isinstance(value, list | tuple) and any(isinstance(v, Tensor) for v in value):
+            if isinstance(value, (list, tuple)) and any(map(torch.is_tensor, value)):
                 self.lengths[name] = len(value)
                 tensors += value
+            elif isinstance(value, Tensor):
+                self.lengths[name] = None
+                tensors.append(value)
             else:
                 self.values[name] = value
         return tensors
 
     def recall(self, tensors: Tensors, needs: Any) -> Saved:
         """Put the tensors back. `needs` says of each input tensor whether it wants a gradient."""
-        saved, schema, remaining = Saved(), self.call.op.schema, iter(tensors)
-        vars(saved).update(self.values)
+        saved, schema, at = Saved(), self.call.op.schema, 0
+        needs_grad: dict[str, torch.dtype] = {}
+        saved.__dict__ = values = {**self.values, RESERVED: needs_grad}
         for name, length in self.lengths.items():
-            setattr(
-                saved, name, next(remaining) if length is None else [*islice(remaining, length)]
-            )
-        dtypes = (
-            like[1] if needed and like else None
-            for like, needed in zip(self.inputs, needs, strict=True)
-        )
-        wanted = schema.with_tensors(self.call.args, dtypes)
-        saved.needs_grad = {}
-        for k in schema.positions:
-            of_each = wanted[k] if schema.parameters[k].is_list else [wanted[k]]
-            if dtype := next(filter(None, of_each), None):
-                saved.needs_grad[schema.names[k]] = dtype
+            values[name] = tensors[at] if length is None else list(tensors[at : at + length])
+            at += 1 if length is None else length
+        for j, k in enumerate(schema.owners(self.call.args)):
+            if needs[j] and (like := self.inputs[j]):
+                needs_grad.setdefault(schema.names[k], like[1])
         return saved
+
+
+def _like(tensor: Tensor | None) -> tuple[torch.Size, torch.dtype, torch.device] | None:
+    """Describe a tensor's gradient, if it can have one."""
+    if tensor is None or not ((dtype := tensor.dtype).is_floating_point or dtype.is_complex):
+        return None
+    return tensor.shape, dtype, tensor.device

@@ -10,7 +10,7 @@ from types import NoneType, UnionType
 from typing import Any, NamedTuple, Union, get_args, get_origin
 
 import torch
-from torch import Tensor
+from torch import Tensor, strided
 
 from .arguments import dtype_of, number
 from .strides import Tensors
@@ -52,6 +52,10 @@ class Schema:
         self.positions = [k for k, p in enumerate(self.parameters) if p.kind is Tensor]
         self.tensor_names = [self.names[k] for k in self.positions]
         self.scalars = [(k, p) for k, p in enumerate(self.parameters) if p.kind is not Tensor]
+        self._usual_types = [
+            (k, float if p.kind == Scalar else p.kind, p.is_list)
+            for k, p in enumerate(self.parameters)
+        ]
         self.has_lists = any(self.parameters[k].is_list for k in self.positions)
         self.keyword_only = [
             p.name for p in self.signature.parameters.values() if p.kind is p.KEYWORD_ONLY
@@ -143,11 +147,21 @@ class Schema:
             bound.apply_defaults()
             args = tuple(bound.arguments.values())
         values = list(args)
-        for k, p in enumerate(self.parameters):
-            if p.is_list:
-                values[k] = self._typed(p, values[k])
-            elif p.kind is Tensor or type(values[k]) is not p.kind:
-                values[k] = self._convert(p, values[k])
+        for k, usual, is_list in self._usual_types:
+            value = values[k]
+            # Most arguments have their usual type already, and every call pays for these tests.
+            if is_list:
+                right = (
+                    type(value) is list and usual is not Tensor and {*map(type, value)} == {usual}
+                )
+            elif usual is Tensor:
+                right = (
+                    isinstance(value, Tensor) and value.layout is strided and not value.is_nested
+                )
+            else:
+                right = type(value) is usual
+            if not right:
+                values[k] = self._typed(self.parameters[k], value)
         return values
 
     def _typed(self, parameter: Parameter, value: Any) -> Any:
@@ -194,11 +208,17 @@ class Schema:
         values = [args[k] for k in (self.positions if positions is None else positions)]
         return flattened(values) if self.has_lists else values
 
+    def owners(self, args: Sequence[Any]) -> list[int]:
+        """List the position of the parameter that each of those tensors belongs to."""
+        if not self.has_lists:
+            return self.positions
+        return [k for k in self.positions for _ in self.tensors(args, [k])]
+
     def with_tensors(self, args: Sequence[Any], tensors: Tensors | Iterator[Any]) -> list[Any]:
         """Return `args` with other tensors, given in the order in which `tensors` lists them."""
         result, remaining = list(args), iter(tensors)
         for k in self.positions:
-            is_list = self.parameters[k].is_list
+            is_list = self.has_lists and self.parameters[k].is_list
             result[k] = [next(remaining) for _ in args[k]] if is_list else next(remaining)
         return result
 

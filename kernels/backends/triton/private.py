@@ -1,4 +1,4 @@
-"""Every private API of Triton's that the package uses: the interpreter, and compiling with no GPU.
+"""Every private API of Triton's that the package uses: for launching, interpreting and compiling.
 
 A release of Triton may change any of them. tests/test_private_apis.py tries each one, and fails
 if another module reaches for one.
@@ -44,6 +44,22 @@ def default_allocator(allocate: Callable[..., Any]) -> None:
         triton.set_allocator(allocate)
 
 
+def starter(compiled: Any, grid: tuple[int, ...]) -> Callable[..., None]:
+    """Return `compiled[grid]`, less the microseconds that it spends on hooks when none is set."""
+    grid = (*grid, 1, 1)[:3]
+    with_hooks, knobs = compiled[grid], triton.knobs.runtime
+    run, handles = compiled.run, (compiled.function, compiled.packed_metadata)
+    device, current_stream = driver.active.get_current_device(), driver.active.get_current_stream
+
+    def start(*args: Any) -> None:
+        if getattr(knobs.launch_enter_hook, "calls", knobs.launch_enter_hook):
+            with_hooks(*args)
+        else:
+            run(*grid, current_stream(device), *handles, None, None, None, *args)
+
+    return start
+
+
 def report_launches(module: ModuleType, report: Callable[..., None]) -> None:
     """After each launch of a kernel of `module`, call `report(compiled kernel, all arguments)`."""
 
@@ -51,7 +67,7 @@ def report_launches(module: ModuleType, report: Callable[..., None]) -> None:
         compiled = JITFunction.run(kernel, *args, grid=grid, **options)
         if compiled is not None:  # The interpreter compiles nothing.
             named = [options[name] for name in kernel.arg_names[len(args) :]]
-            report(compiled[(*grid, 1, 1)[:3]], (*args, *named))
+            report(starter(compiled, grid), (*args, *named))
         return compiled
 
     for kernel in vars(module).values():

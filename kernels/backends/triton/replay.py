@@ -88,9 +88,9 @@ class Recording:
 
     def replay(self, *operands: Tensor) -> None:
         """Start the same kernels on these operands, with new scratch memory."""
-        device = operands[0].device
-        scratch = [torch.empty(n, dtype=torch.uint8, device=device) for n in self.scratch_bytes]
-        at = [tensor.data_ptr() for tensor in (*operands, *scratch)]
+        for size in self.scratch_bytes:
+            operands += (operands[0].new_empty(size, dtype=torch.uint8),)
+        at = list(map(Tensor.data_ptr, operands))
         for kernel, constants, pointers, tuples in self.steps:
             args = constants.copy()
             for k, buffer, offset in pointers:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import triton.language as tl
 
+from ...backends.triton.private import starter
 from ...backends.triton.replay import started
 from ...runtime.arguments import widened
 from ...runtime.strides import Tensors
@@ -138,7 +139,7 @@ class BoundKernel:
             pointers = tuple(map(_real_view, tensors, self.plan.operands))
             # `traversal[grid]` inspects every argument to find the compiled kernel. Once is enough.
             kernel = self.traversal[(self.programs,)](pointers, *arguments, **self.options)
-            self.compiled = kernel and kernel[(self.programs, 1, 1)]  # The interpreter gives None.
+            self.compiled = kernel and starter(kernel, (self.programs,))  # None if interpreted.
         if self.compiled:
             started(self.compiled, (tuple(tensors), *arguments))
 

@@ -30,7 +30,9 @@ def block_moments(x, mask, count, CENTRE: tl.constexpr):
     zero = tl.zeros((x.shape[0], 1), x.dtype)
     count, mean, correction = zero + count.to(x.dtype), zero, zero
     if CENTRE:
-        mean = tl.sum(x, axis=1, keep_dims=True) / count
+        # Adding 0 rounds the mean here. A GPU divides by multiplying, and would fuse that product
+        # into `x - mean`, so the correction would belong to another mean than the one we save.
+        mean = tl.sum(x, axis=1, keep_dims=True) / count + 0.0
         # Subtract before squaring, or a large mean would swamp the variance.
         x = tl.where(mask, x - mean, 0)
         correction = divide(tl.sum(x, axis=1, keep_dims=True), count)
@@ -141,7 +143,7 @@ def combine_chunks(partial, exists):
     counts, means = tl.load(partial, exists, other=0), tl.load(partial + 1, exists, other=0)
     corrections, m2s = tl.load(partial + 2, exists, other=0), tl.load(partial + 3, exists, other=0)
     count = tl.sum(counts, axis=1, keep_dims=True)
-    mean = tl.sum(counts * means, axis=1, keep_dims=True) / count
+    mean = divide(tl.sum(counts * means, axis=1, keep_dims=True), count)
     gaps = means - mean + corrections
     correction = divide(tl.sum(counts * gaps, axis=1, keep_dims=True), count)
     gaps -= correction
@@ -190,6 +192,9 @@ def load_tile(
     x_ptr, dy_ptr, stats_ptr, weight_ptr = inputs
     x_strides, dy_strides, stats_strides, weight_strides = strides
     mask = exists & (column < row_length(shape))
+    # The weight comes first. Loaded last, it makes Triton 3.6 compute x_hat twice, in two layouts.
+    if weight_ptr is not None:
+        weight = load_parameter(weight_ptr, column, shape, weight_strides, FLOAT)
     x = tl.load(x_ptr + offset(row, column, shape, x_strides), mask, other=0).to(FLOAT)
     dy = tl.load(dy_ptr + offset(row, column, shape, dy_strides), mask, other=0).to(FLOAT)
     saved = stats_ptr + row_offset(row, stats_strides)
@@ -200,7 +205,7 @@ def load_tile(
     if weight_ptr is not None:
         # Adding 0 rounds the product here. Fused into `h - mean(h)`, it would stay unrounded there
         # and rounded in the mean, and a row of one element would not get a gradient of exactly 0.
-        h = dy * load_parameter(weight_ptr, column, shape, weight_strides, FLOAT) + 0.0
+        h = dy * weight + 0.0
     return rstd, tl.where(mask, x * rstd, 0), dy, h
 
 
