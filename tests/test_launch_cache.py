@@ -10,7 +10,7 @@ from torch import Tensor
 
 import op_by_op as kernels
 from op_by_op.backends.triton import replay
-from op_by_op.runtime import launching
+from op_by_op.runtime import launching, private
 
 pytestmark = pytest.mark.skipif("triton" not in BACKENDS, reason="needs Triton")
 on_gpu = pytest.mark.skipif(kernels.device().type != "cuda", reason="the interpreter is not cached")
@@ -89,6 +89,18 @@ def test_a_launch_that_needs_a_copy_is_never_replayed(difference):
     for seed in range(4):
         check(difference, torch._neg_view(randn(4, seed=seed)), randn(4, seed=9))
     assert difference.launches == 4
+
+
+@on_cpu
+def test_a_zero_tensor_is_not_read_even_if_it_has_an_address(difference):
+    a, b = randn(4), randn(4, seed=1)
+    for _ in range(3):
+        check(difference, a, b)
+    zero = torch._efficientzerotensor(4)
+    with private.changing_zero_tensors():  # As the checker does, to see whether it is read.
+        zero.set_(b.untyped_storage(), 0, (4,), (1,))
+    assert zero._is_zerotensor() and zero.data_ptr() == b.data_ptr()
+    torch.testing.assert_close(difference(a, zero, 2.0), 2 * a[1])
 
 
 @on_gpu

@@ -57,8 +57,7 @@ def signature(t: Tensor | None) -> tuple[Any, ...] | None:
     """Everything about a tensor that a launch or a compiled kernel may rely on."""
     if t is None:
         return None
-    address = t.data_ptr()  # It is 0 for a zero tensor without storage.
-    alignment = address % 16 if address else None
+    alignment = None if private.is_zero_tensor(t) else t.data_ptr() % 16
     return t.shape, t.stride(), t.dtype, t.device, alignment, t.is_neg(), t.is_conj()
 
 

@@ -14,7 +14,6 @@ from ..tiling import GROUP, cdiv, for_metal, for_triton, power_of_2
 
 kernel = triton.load(__package__, "kernel")
 SOURCE = metal.read(__package__, "kernel.metal")
-T = dict(inter=0, height=1024)
 
 
 def _rows(inputs: Tensors, per_row: Tensors, full: Tensors = ()) -> tuple[Rows, list[int]]:
@@ -65,14 +64,12 @@ def triton_forward(
         + (spread and weight is not None and weight.itemsize)
     )
     plan = for_triton(rows, stats.dtype, loaded, gpu, 4096, writes_rows=False)
-    if rows.length * x.itemsize <= 64 and (T["inter"] or not rows.interleaved):
+    if rows.length * x.itemsize <= 64:
         # The work for each row outweighs its logits, and threads that shared a row would all
         # repeat it. In a block as narrow as one load, each thread loops along rows of its own.
-        height, block = (T["height"], 1) if rows.interleaved else (256, rows.alignment)
-        area = height * block
-        tiles, narrow = tiling.tile(
-            rows, tiling.tile_area(rows, area, gpu) // block, block, area // 4
-        )
+        height, block = (512, 1) if rows.interleaved else (256, rows.alignment)
+        area = tiling.tile_area(rows, height * block, gpu)
+        tiles, narrow = tiling.tile(rows, area // block, block, per_warp=area // 4)
         plan = replace(plan, tiles=tiles, options=plan.options | narrow)
     options = {
         "SPREAD": spread,
