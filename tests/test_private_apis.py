@@ -156,6 +156,7 @@ def test_wrapped_tensors_and_transforms():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
 def test_jit_tracing():
     assert not private.in_jit_trace()
     traced = inside(lambda f: lambda x: torch.jit.trace(f, x), lambda x: private.in_jit_trace())

@@ -48,7 +48,7 @@ class Record:
             kept: Any = {schema.names[k]: call.args[k] for k in schema.positions}
         elif not isinstance(kept := op.save(schema.result(outputs), *call.args), dict):
             raise TypeError(f'{op.name}.save must return a dict, such as {{"y": out}}')
-        tensors = []
+        tensors: list[Any] = []
         for name, value in kept.items():
             if isinstance(value, (list, tuple)) and any(map(torch.is_tensor, value)):
                 self.lengths[name] = len(value)

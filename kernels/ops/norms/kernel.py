@@ -165,7 +165,7 @@ def norm_loop(
         split = tl.arange(0, SPLITS)[None, :]
         partial = partials_ptr + 4 * (row_number(row, shape) * tl.num_programs(1) + split)
         moments = combine_chunks(partial, row_exists & (split < tl.num_programs(1)))
-    saves = row_exists & (tl.program_id(1) == 0)
+    saves = row_exists & (tl.full((ROWS, 1), tl.program_id(1), tl.int32) == 0)
     stats = statistics(moments, eps, stats_ptr, stats_strides, row, saves, CENTRE)
 
     n = row_length(shape)
