@@ -34,12 +34,18 @@ class Op(Protocol):
 
 
 @overload
-def op(function: Rule, /, **options: Any) -> Op: ...
+def op(function: Rule, /) -> Op: ...
 @overload
-def op(**options: Any) -> Callable[[Rule], Op]: ...
+def op(
+    *,
+    mutates: Collection[str] = (),
+    auxiliary: int = 0,
+    batched: Collection[str] = (),
+    autocast: Literal["float32", "lower"] | None = None,
+) -> Callable[[Rule], Op]: ...
 
 
-def op(  # type: ignore[misc]
+def op(
     function: Rule | None = None,
     /,
     *,
