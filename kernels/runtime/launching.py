@@ -93,10 +93,9 @@ def _launch(call: Call, tensors: Tensors, outputs: Tensors | None) -> Tensors:
     if outputs is None:
         outputs = allocate(call, tensors)
     destination = next((t for t in (*outputs, *written) if t is not None and t.numel()), None)
+    # With nothing to write there is no launch, since one of no threads is an error in Metal.
     if destination is None:
-        return (
-            outputs  # There is nothing to write, and a launch of no threads is an error in Metal.
-        )
+        return outputs
 
     readable = [_stand_in(t) if _needs_stand_in(t, op.lazy_bits) else t for t in tensors]
     if written:  # A tensor that is given twice has one stand-in, which is then copied back.
