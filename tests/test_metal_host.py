@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import math
+import platform
 import shutil
 import subprocess
 import sys
@@ -20,6 +21,8 @@ FILL = "kernel void fill(device float* out, uint i [[thread_position_in_grid]]) 
 COMMANDS = [compiler()] if compiler() else []
 if (system := shutil.which("c++")) and [system] not in COMMANDS:
     COMMANDS.append([system])
+
+NO_FMA = platform.machine() == "x86_64" and torch.backends.cpu.get_cpu_capability()[:3] != "AVX"
 
 pytestmark = pytest.mark.skipif(not COMMANDS, reason="no C++ compiler")
 exactly = functools.partial(assert_close, rtol=0, atol=0, equal_nan=True)
@@ -135,10 +138,80 @@ def test_maths(metal):
         assert_close(row, expected.float(), equal_nan=True, msg=formula)
 
 
-def test_products_are_not_fused(metal):
-    x = torch.tensor([1 + 2**-12])
-    metal("kernel void f(device float* x) { x[0] = x[0] * x[0] - 1; }").f(x)
-    assert x.item() == 2**-11
+FLOATS = """
+    kernel void fused(device float* out, constant float& x, constant float& one) {
+      out[0] = x * x - one;
+    }
+    kernel void fused_vector(device float* out, constant float& x, constant float& one) {
+      out[0] = (float2(x, one) * x - one).x;
+    }
+    template <typename T> kernel void tiny(device T* out, const device T* in) {
+      T x = in[0], smallest_normal = in[1], large = in[2];
+      threadgroup_barrier(mem_flags::mem_none);  // The mode has to survive a change of fiber.
+      T results[] = {x * large, smallest_normal / large, T(x > T(0)), T(x != T(0)), T(sqrt(x)),
+                     T(max(x, T(-1))), T(sin(x)), T(ceil(x)), T(pow(x, T(0.5))), T(ldexp(x, 9)),
+                     x, -x, T(float(x)), T(fabs(x)), T(log(x))};
+      for (int k = 0; k < 15; k++) out[k] = results[k];
+    }
+    #define TINY(T) template [[host_name("tiny_" #T)]] \\
+      kernel void tiny<T>(device T*, const device T*);
+    TINY(float) TINY(bfloat) TINY(half)
+    kernel void fails(device float* out, uint i AT) {
+      if (i) threadgroup_barrier(mem_flags::mem_none);
+    }
+"""
+
+
+@pytest.mark.skipif(NO_FMA, reason="this CPU has no FMA instruction")
+@pytest.mark.parametrize("name", ["fused", "fused_vector"])
+def test_products_are_contracted(metal, name):
+    out = nans(1)
+    getattr(metal(FLOATS), name)(out, 1 + 2**-12, 1.0)
+    assert out.item() == 2**-11 + 2**-24
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("float", torch.float), ("bfloat", torch.bfloat16), ("half", torch.half)]
+)
+def test_subnormals_are_flushed_except_in_half(metal, name, dtype):
+    normal = torch.finfo(dtype).smallest_normal
+    x, out = normal / 4, torch.ones(15, dtype=dtype)
+    getattr(metal(FLOATS), f"tiny_{name}")(
+        out, torch.tensor([x, normal, 16], dtype=dtype), threads=1
+    )
+    if dtype == torch.half:
+        computed, log = [16 * x, normal / 16, 1, 1, x**0.5, x, x, 1, x**0.5, 512 * x], math.log(x)
+    else:
+        computed, log = [0] * 10, -math.inf
+    exactly(out, torch.tensor([*computed, x, -x, x, x, log], dtype=dtype))
+
+
+@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("flushing", [False, True])
+def test_a_launch_leaves_the_callers_floating_point_mode(each_compiler, portable, flushing):
+    command = tuple(build.compiler())
+    scheduler = build.load_scheduler(command, portable=portable)
+    lib, out = Library(build.load_shader(command, HEADER + FLOATS), scheduler), nans(15)
+    inputs, smallest = torch.tensor([2.0**-128, 1, 16]), sys.float_info.min
+    torch.set_flush_denormal(flushing)
+    try:
+        lib.tiny_float(out, inputs, threads=1)
+        after_success = smallest / 2 == 0
+        with pytest.raises(RuntimeError, match="without reaching"):
+            lib.fails(out)
+        after_failure = smallest / 2 == 0
+    finally:
+        torch.set_flush_denormal(False)
+    assert (out[0].item(), after_success, after_failure) == (0, flushing, flushing)
+
+
+def test_the_cache_tells_processors_apart(tmp_path, monkeypatch):
+    assert fills()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert fills()
+    monkeypatch.setattr(build, "CONTRACT", ["-ffp-contract=off"])
+    assert fills()
+    assert len(list(tmp_path.rglob("*.so"))) == 2
 
 
 def test_vectors(metal):

@@ -14,12 +14,18 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
+
 from .translate import SOURCE_NAME, translate
 
 HERE = Path(__file__).parent
 
-# No contraction, so that `a * b + c` rounds twice on every processor.
-CODE = ["-O1", "-g0", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-sanitize=all"]
+CODE = ["-O1", "-g0", "-fPIC", "-fno-strict-aliasing", "-fno-sanitize=all"]
+# Metal contracts `a * b + c` to a fused multiply-add (FMA). At -O1, g++ needs the second flag too.
+CONTRACT = ["-ffp-contract=fast", "-fexpensive-optimizations"]
+# Every arm64 has the instruction, and so has every x86-64 on which PyTorch uses AVX2 or AVX-512.
+if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+    CONTRACT += ["-mfma"]
 METAL = [
     *("-std=c++14", "-nostdinc", f"-I{HERE / 'include'}", "-pedantic-errors"),
     *("-Werror=return-type", "-Wno-attributes", "-fsigned-char", "-fwrapv", "-fno-math-errno"),
@@ -55,9 +61,10 @@ def load_shader(command: Command, source: str) -> ctypes.CDLL:
         (folder / SOURCE_NAME).write_text(source)  # g++ quotes this file in its messages.
         expanded = _run(command, [*METAL, "-E", "source.cpp"], folder, SyntaxError)
         (folder / "kernels.cpp").write_text(translate(expanded))
-        _run(command, [*METAL, *CODE, *LINK, "kernels.cpp", "-o", "out.so"], folder, SyntaxError)
+        flags = [*METAL, *CODE, *CONTRACT, *LINK]
+        _run(command, [*flags, "kernels.cpp", "-o", "out.so"], folder, SyntaxError)
 
-    return _load(command, source, make)
+    return _load(command, f"{CONTRACT} {source}", make)
 
 
 @functools.cache

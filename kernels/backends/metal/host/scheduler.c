@@ -49,6 +49,28 @@ static void prepare(Context* context, char* stack, void (*start)(void)) {
 }
 #endif
 
+// An Apple GPU takes a subnormal float for zero, as an operand and as a result. Both kinds of CPU
+// have a mode that does the same. It belongs to the calling thread, so `launch` puts it back.
+#if defined(__x86_64__)
+typedef struct { unsigned control; } FloatState;  // MXCSR, which holds the exception flags too.
+enum { FLUSH = 1 << 15 | 1 << 6 };                // Flush to zero, and denormals are zero.
+
+static void get_float_state(FloatState* s) { __asm__ volatile("stmxcsr %0" : "=m"(s->control)); }
+static void set_float_state(FloatState s) { __asm__ volatile("ldmxcsr %0" ::"m"(s.control) : "memory"); }
+#elif defined(__aarch64__)
+typedef struct { unsigned long control, flags; } FloatState;
+enum { FLUSH = 1 << 24 };  // FPCR.FZ
+
+static void get_float_state(FloatState* s) {
+  __asm__ volatile("mrs %0, fpcr\n mrs %1, fpsr" : "=r"(s->control), "=r"(s->flags));
+}
+static void set_float_state(FloatState s) {
+  __asm__ volatile("msr fpcr, %0\n msr fpsr, %1" ::"r"(s.control), "r"(s.flags) : "memory");
+}
+#else
+#error "the Metal host build runs on x86-64 and arm64"
+#endif
+
 typedef struct {
   Thread thread;  // First, so that a Thread* is also a Fiber*.
   Context context;
@@ -177,10 +199,7 @@ static enum Status run_group(void) {
   }
 }
 
-// `shape` is the size of the grid and then of a group. A failure leaves two source lines in `lines`.
-int launch(void (*entry)(void**, Thread*), void** arguments, const unsigned* shape, int backwards,
-           int* lines) {
-  kernel = entry, buffers = arguments, reverse = backwards, error_lines = lines;
+static enum Status run_grid(const unsigned* shape) {
   common.group = &group;
   common.wait = wait;
   common.simd_width = SIMD_WIDTH;
@@ -207,4 +226,18 @@ int launch(void (*entry)(void**, Thread*), void** arguments, const unsigned* sha
     }
   }
   return OK;
+}
+
+// `shape` is the size of the grid and then of a group. A failure leaves two source lines in `lines`.
+int launch(void (*entry)(void**, Thread*), void** arguments, const unsigned* shape, int backwards,
+           int* lines) {
+  kernel = entry, buffers = arguments, reverse = backwards, error_lines = lines;
+  FloatState callers;
+  get_float_state(&callers);
+  FloatState flushing = callers;
+  flushing.control |= FLUSH;
+  set_float_state(flushing);
+  enum Status status = run_grid(shape);
+  set_float_state(callers);
+  return status;
 }

@@ -77,3 +77,9 @@ inline void declare(void* variable, size_t size, ulong& last_group) {
 #define HOST_THREADGROUP(name)      \
   static ulong host_group_of_##name; \
   host::declare((void*)&name, sizeof(name), host_group_of_##name);
+
+// What follows is the user's source. Apple's compiler contracts within a statement, even if the
+// product has another use, and so does clang with this. g++ contracts where it saves work.
+#ifdef __clang__
+#pragma clang fp contract(on)
+#endif

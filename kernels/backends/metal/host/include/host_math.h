@@ -40,8 +40,18 @@ using Common = typename match<typename promote<A>::type, typename promote<B>::ty
 template <class A, class B = A>
 using Real = If<real<Element<Common<A, B>>>, Common<A, B>>;
 
-template <class T> inline T smaller(T a, T b) { return b < a || a != a ? b : a; }
-template <class T> inline T larger(T a, T b) { return b > a || a != a ? b : a; }
+// The CPU flushes subnormals in arithmetic, but not where the C library or a selection moves bits.
+template <class T> inline T flush(T a) { return a; }
+inline float flush(float a) {
+  uint bits = as_type<uint>(a);
+  return as_type<float>(bits & 0x7f800000 ? bits : bits & 0x80000000);
+}
+
+template <class T> inline T smaller(T a, T b) { return flush(b < a || a != a ? b : a); }
+template <class T> inline T larger(T a, T b) { return flush(b > a || a != a ? b : a); }
+inline float power(float a, float b) { return flush(__builtin_powf(flush(a), flush(b))); }
+inline float modulo(float a, float b) { return flush(__builtin_fmodf(flush(a), flush(b))); }
+inline float angle(float a, float b) { return flush(__builtin_atan2f(flush(a), flush(b))); }
 inline float quotient(float a, float b) { return a / b; }
 template <class T> inline T magnitude(T a) { return a < 0 ? T(-a) : a; }
 inline float magnitude(float a) { return __builtin_fabsf(a); }
@@ -61,24 +71,25 @@ inline half magnitude(half a) { return __builtin_fabsf(a); }
     V a = left, b = right;                                        \
     HOST_EACH(V, function(host::at(a, i), host::at(b, i)))        \
   }
-#define HOST_LIBM(name) HOST_UNARY(V, name, __builtin_##name##f(x))
+#define HOST_LIBM(name) HOST_UNARY(V, name, host::flush(__builtin_##name##f(host::flush(x))))
 
 namespace host {
 namespace math {
 HOST_LIBM(exp) HOST_LIBM(exp2) HOST_LIBM(log) HOST_LIBM(log2) HOST_LIBM(log10) HOST_LIBM(sqrt)
 HOST_LIBM(sin) HOST_LIBM(cos) HOST_LIBM(tan) HOST_LIBM(asin) HOST_LIBM(acos) HOST_LIBM(atan)
-HOST_LIBM(sinh) HOST_LIBM(cosh) HOST_LIBM(fabs)
+HOST_LIBM(sinh) HOST_LIBM(cosh)
 HOST_LIBM(floor) HOST_LIBM(ceil) HOST_LIBM(rint) HOST_LIBM(round) HOST_LIBM(trunc)
+HOST_UNARY(V, fabs, magnitude(x))
 HOST_UNARY(V, rsqrt, 1.0f / __builtin_sqrtf(x))
-HOST_UNARY(V, sign, x > 0 ? 1.0f : x < 0 ? -1.0f : x == 0 ? x : 0.0f)
+HOST_UNARY(V, sign, x > 0 ? 1.0f : x < 0 ? -1.0f : x == 0 ? flush(x) : 0.0f)
 HOST_UNARY(V, saturate, smaller(larger(x, 0.0f), 1.0f))
 HOST_UNARY(Mask<V>, isnan, x != x)
 HOST_UNARY(Mask<V>, isinf, __builtin_fabsf(x) == INFINITY)
 HOST_UNARY(Mask<V>, isfinite, __builtin_fabsf(x) < INFINITY)
 HOST_UNARY(Mask<V>, signbit, as_type<int>(x) < 0)
-HOST_BINARY(Real, pow, __builtin_powf)
-HOST_BINARY(Real, fmod, __builtin_fmodf)
-HOST_BINARY(Real, atan2, __builtin_atan2f)
+HOST_BINARY(Real, pow, power)
+HOST_BINARY(Real, fmod, modulo)
+HOST_BINARY(Real, atan2, angle)
 HOST_BINARY(Real, copysign, __builtin_copysignf)
 HOST_BINARY(Real, divide, quotient)
 HOST_BINARY(Real, fmin, smaller)
@@ -101,10 +112,10 @@ inline V fma(A x, B y, C z) {
   HOST_EACH(V, __builtin_fmaf(at(a, i), at(b, i), at(c, i)))
 }
 template <class A, class B, class V = Real<A>, If<integer<Element<B>>> = 0>
-inline V ldexp(A x, B k) { HOST_EACH(V, __builtin_ldexpf(at(x, i), at(k, i))) }
+inline V ldexp(A x, B k) { HOST_EACH(V, flush(__builtin_ldexpf(flush(at(x, i)), at(k, i)))) }
 template <class A, class V = Real<A>>
 inline V frexp(A x, typename Shape<A>::template With<int>& k) {
-  HOST_EACH(V, __builtin_frexpf(at(x, i), &at(k, i)))
+  HOST_EACH(V, __builtin_frexpf(flush(at(x, i)), &at(k, i)))
 }
 }  // namespace math
 }  // namespace host
@@ -113,7 +124,7 @@ namespace metal {
 using namespace host::math;
 
 // On a Mac, tanh is reported to overflow to NaN above about 44 unless it is precise::tanh.
-HOST_UNARY(V, tanh, x > 44.0f ? NAN : __builtin_tanhf(x))
+HOST_UNARY(V, tanh, x > 44.0f ? NAN : __builtin_tanhf(host::flush(x)))
 
 namespace fast {
 using namespace host::math;
