@@ -14,7 +14,7 @@ from ..runtime.arguments import FLOATS, INTEGERS, common_dtype, dtype_of, number
 from ..runtime.destinations import invoke
 from ..runtime.public import public
 from ..runtime.registration import qualified
-from .functions import Function
+from .functions import Function, Prepare
 from .ops import INPUTS, Formula, differentiable_op
 
 _TAKEN = (*INPUTS, "inplace", "out")  # The parameters that an op may have anyway.
@@ -92,6 +92,7 @@ def _define(
     saves: str = "input",
     backward: str | None = None,
     dtypes: Collection[torch.dtype] | None = None,
+    prepare: Prepare | None = None,
 ) -> Callable[..., torch.Tensor]:
     defaults = {key: number(name, key, value) for key, value in (scalars or {}).items()}
     accepted = FLOATS if dtypes is None else frozenset(dtypes)
@@ -121,8 +122,8 @@ def _define(
         texts = [function.src for function in triton or () if hasattr(function, "src")]
         operator = qualified(name, texts, metal, backward, inputs, len(defaults), saves)
     forward = differentiable_op(
-        Function(name, jit_forward, metal, len(defaults)),
-        Function(backward, jit_backward, metal, len(defaults)),
+        Function(name, jit_forward, metal, len(defaults), prepare),
+        Function(backward, jit_backward, metal, len(defaults), prepare),
         operator,
         inputs,
         None if piecewise_linear else _formula(name, derivative, inputs),
@@ -142,7 +143,7 @@ def _define(
         if dtype not in accepted:
             raise unsupported(name, dtype, accepted)
         values = [number(name, *pair) for pair in zip(defaults, args[inputs:], strict=True)]
-        if dtype in INTEGERS and any(type(value) is float for value in values):
+        if dtype in INTEGERS and any(isinstance(v, float | torch.SymFloat) for v in values):
             raise TypeError(f"{name}: the scalars must be integers for a tensor of {dtype}")
         return invoke(
             forward, *tensors, *values, dtype, inplace=inplace, out=out, saves_input=saves_input

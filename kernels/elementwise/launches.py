@@ -54,6 +54,8 @@ def apply(
     An input that is None reads as 1, like a missing weight. An output that is smaller than the
     others gets the sum of the results that broadcasting would have taken from each element.
     """
+    if function.prepare is not None:
+        scalars = function.prepare(backend, dtype, *scalars)
     cached(bind_apply, backend, (*inputs, *outputs), scalars, function, len(inputs), dtype)
 
 

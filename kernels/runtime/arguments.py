@@ -49,25 +49,43 @@ def common_dtype(op: str, *tensors: Any) -> torch.dtype:
     return sized if torch.can_cast(everything, sized) else everything
 
 
+def symbolic(value: Any) -> bool:
+    """Say whether a traced graph works this number out from sizes, so that it has no value yet.
+
+    Looking at its value would tie the graph to those sizes. It reaches the launch as a number.
+    """
+    return isinstance(value, _SYMBOLIC)
+
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat)
+
+
 def number(op: str, name: str, value: Any) -> float:
-    """Return a scalar argument as a Python int or float."""
+    """Return a scalar argument as a Python int or float, unless it is symbolic."""
     if type(value) is float or (type(value) is int and -(2**63) <= value < 2**63):
         return value
     if isinstance(value, torch.Tensor) and value.dim() == 0 and not value.requires_grad:
         value = value.item()
-    if isinstance(value, numbers.Integral | torch.SymInt):
+    if symbolic(value):
+        return value
+    if isinstance(value, numbers.Integral):
         if not -(2**63) <= int(value) < 2**63:
             raise RuntimeError(f"{op}: {name}={value} cannot be converted without overflow")
         return int(value)
-    if isinstance(value, numbers.Real | torch.SymFloat):
+    if isinstance(value, numbers.Real):
         return float(value)
     error = RuntimeError if isinstance(value, complex) else TypeError
     raise error(f"{op}: {name} must be a real number, not {type(value).__name__}")
 
 
 def rounded(op: str, name: str, value: Any, dtype: torch.dtype) -> float:
-    """Round a threshold to a floating dtype, so that it is compared as PyTorch compares it."""
-    value = float(number(op, name, value))
+    """Round a threshold to a floating dtype, so that it is compared as PyTorch compares it.
+
+    A symbolic one is returned as it is, for the launch to round.
+    """
+    if symbolic(value := number(op, name, value)):
+        return value
+    value = float(value)
     if dtype is torch.float64 or not math.isfinite(value):
         return value
     if abs(value) > _LARGEST[dtype]:

@@ -155,7 +155,7 @@ def named_op(
         return _call(definition, args, kwargs)
 
     call.__name__ = name
-    handle = public(call)
+    handle = public(call, schema.has_lists)
     launch = ["out"] * bool(schema.returns) + schema.names
     grads = [f"grad{k}" for k in range(schema.results - auxiliary)]
     parts = {

@@ -14,7 +14,7 @@ from torch._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch.autograd import forward_ad
-from torch.fx.experimental.symbolic_shapes import guard_scalar as guard_scalar
+from torch.fx.experimental import symbolic_shapes
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -74,6 +74,17 @@ def checkpoint_frame() -> Any:
     if not hooks or "_checkpoint_hook" not in getattr(hooks[0], "__qualname__", ""):
         return None
     return inspect.getclosurevars(hooks[0]).nonlocals["frame"]
+
+
+def specialize_float(value: Any) -> Any:
+    """Tie a graph to the value of a Python float that Dynamo has made symbolic.
+
+    A float that comes from sizes stays symbolic, and anything else is returned as it is.
+    """
+    if not isinstance(value, torch.SymFloat) or symbolic_shapes.has_free_unbacked_symbols(value):
+        return value
+    from_sizes = all(symbol.is_integer for symbol in symbolic_shapes.free_symbols(value))
+    return value if from_sizes else symbolic_shapes.guard_scalar(value)
 
 
 def never_compiled(function: Callable[P, R]) -> Callable[P, R]:

@@ -20,7 +20,7 @@ Scalar = int | float  # A number that stays an int if it is given as one.
 _TYPES: dict[Any, str] = {
     Tensor: "Tensor",
     int: "SymInt",
-    float: "float",
+    float: "Scalar",  # The schema's own `float` cannot be symbolic.
     Scalar: "Scalar",
     bool: "bool",
     str: "str",
@@ -130,7 +130,8 @@ class Schema:
             written = f"(a{k}!)" if k in self.mutated else ""
             default = _default(p.default)
             defaults = defaults and bool(default)  # Only the last parameters may have one.
-            kind = f"{_TYPES[p.kind]}{written}{'[]' * p.is_list}{'?' * p.optional}"
+            item = "float" if p.is_list and p.kind is float else _TYPES[p.kind]
+            kind = f"{item}{written}{'[]' * p.is_list}{'?' * p.optional}"
             parts.append(f"{kind} {p.name}{default * defaults}")
         results = (
             "Tensor[]" if self.returns is list else f"({', '.join(['Tensor'] * self.results)})"
@@ -183,7 +184,7 @@ class Schema:
             dtype_of(self.name, value)
             return value
         if kind is float:
-            return float(number(self.name, parameter.name, value))
+            return torch.sym_float(number(self.name, parameter.name, value))
         if kind == Scalar:
             return number(self.name, parameter.name, value)
         if kind is int and isinstance(value, numbers.Integral):

@@ -7,24 +7,36 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...runtime.arguments import number, rounded
+from ...runtime.arguments import number, rounded, symbolic
 from .conventions import SATURATES_INTEGERS, SHARES_TIES
 
 
 def scalar_bounds(input: torch.Tensor, low: Any, high: Any) -> tuple[torch.dtype, list[float]]:
-    """Return the result's dtype, the two bounds, and the first and last value with a gradient."""
+    """Return the result's dtype, and the op's scalars: the two bounds, and whether each is set."""
     dtype = input.dtype
     if not dtype.is_floating_point:
         dtype = _promoted(dtype, [bound for bound in (low, high) if bound is not None])
+    scalars = [_bound("min", low, dtype), _bound("max", high, dtype)]
+    return dtype, [*scalars, int(low is not None), int(high is not None)]
+
+
+def kernel_bounds(
+    backend: str, dtype: torch.dtype, low: float, high: float, has_low: int, has_high: int
+) -> list[float]:
+    """Return the two bounds, and the first and the last value that has a gradient."""
+    first, last = low, high = _bound("min", low, dtype), _bound("max", high, dtype)
+    if SHARES_TIES and dtype.is_floating_point:
+        first = _next_above(low, dtype, backend == "metal") if has_low else low
+        last = -_next_above(-high, dtype, backend == "metal") if has_high else high
+    return [low, high, first, last]
+
+
+def _bound(name: str, bound: Any, dtype: torch.dtype) -> float:
     if not dtype.is_floating_point:
-        return dtype, [_integer("min", low, dtype), _integer("max", high, dtype)] * 2
-    first = lower = -math.inf if low is None else rounded("clamp", "min", low, dtype)
-    last = upper = math.inf if high is None else rounded("clamp", "max", high, dtype)
-    if SHARES_TIES and low is not None:
-        first = _next_above(lower, dtype, input.is_mps)
-    if SHARES_TIES and high is not None:
-        last = -_next_above(-upper, dtype, input.is_mps)
-    return dtype, [lower, upper, first, last]
+        return _integer(name, bound, dtype)
+    if bound is None:
+        return -math.inf if name == "min" else math.inf
+    return rounded("clamp", name, bound, dtype)
 
 
 @lru_cache(maxsize=256)
@@ -39,7 +51,7 @@ def _next_above(bound: float, dtype: torch.dtype, flushes_subnormals: bool) -> f
 
 
 def _promoted(dtype: torch.dtype, bounds: list[Any]) -> torch.dtype:
-    if any(isinstance(number("clamp", "a bound", bound), float) for bound in bounds):
+    if any(isinstance(number("clamp", "a bound", b), float | torch.SymFloat) for b in bounds):
         return torch.get_default_dtype()
     if dtype == torch.bool and not all(isinstance(bound, bool) for bound in bounds):
         return torch.int64
@@ -49,6 +61,8 @@ def _promoted(dtype: torch.dtype, bounds: list[Any]) -> torch.dtype:
 def _integer(name: str, bound: Any, dtype: torch.dtype) -> int:
     if dtype == torch.bool:
         raise NotImplementedError('"clamp" with bool scalar bounds is not implemented for bool')
+    if symbolic(bound):
+        return bound
     limits = torch.iinfo(dtype)
     loosest = limits.min if name == "min" else limits.max
     value = loosest if bound is None else int(bound)

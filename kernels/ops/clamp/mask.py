@@ -12,6 +12,7 @@ from ...runtime.private import is_zero_tensor
 from ...runtime.saved import Saved
 from ...runtime.strides import dense_strides, stride_order
 from ..copy.op import launch_copy
+from .bounds import kernel_bounds
 
 _kernel = triton.load(__package__, "mask_kernel")
 _METAL = metal.read(__package__, "kernel.metal") + metal.read(__package__, "mask_kernel.metal")
@@ -58,7 +59,7 @@ def _launch_metal(name: str, source: Tensor, result: Tensor, mask: Tensor, *boun
 
 @op(auxiliary=1)
 def clamp_mask(
-    input: Tensor, low: float, high: float, first: float, last: float, order: Sequence[int]
+    input: Tensor, low: float, high: float, has_low: int, has_high: int, order: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
     """Return the result, with its dimensions in `order`, and the mask."""
     result = input.new_empty_strided(input.shape, dense_strides(input.shape, order))
@@ -67,12 +68,13 @@ def clamp_mask(
 
 @clamp_mask.triton
 def _(out: tuple[Tensor, Tensor], input: Tensor, *args: Any) -> None:
-    _launch_triton(_kernel.mask_forward, input, *out, *args[:4])
+    bounds = kernel_bounds("triton", input.dtype, *args[:4])
+    _launch_triton(_kernel.mask_forward, input, *out, *bounds)
 
 
 @clamp_mask.metal
 def _(out: tuple[Tensor, Tensor], input: Tensor, *args: Any) -> None:
-    _launch_metal("mask_forward", input, *out, *args[:4])
+    _launch_metal("mask_forward", input, *out, *kernel_bounds("metal", input.dtype, *args[:4]))
 
 
 @op

@@ -13,7 +13,7 @@ from ...runtime.destinations import invoke
 from ...runtime.private import in_transform
 from ...runtime.public import public
 from . import mask
-from .bounds import scalar_bounds
+from .bounds import kernel_bounds, scalar_bounds
 from .conventions import IGNORES_LONE_NAN, SHARES_TIES
 
 Bound = torch.Tensor | float | None
@@ -27,8 +27,8 @@ _min, _max, _both = (
 )
 # A float bound changes an integer tensor's dtype, which is more than `define` knows about.
 _scalar = differentiable_op(
-    function_in(__package__, "clamp_scalar", scalars=4),
-    function_in(__package__, "clamp_scalar_backward", scalars=4),
+    function_in(__package__, "clamp_scalar", scalars=4, prepare=kernel_bounds),
+    function_in(__package__, "clamp_scalar_backward", scalars=4, prepare=kernel_bounds),
     "clamp_scalar",
 )
 

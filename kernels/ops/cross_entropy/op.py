@@ -5,7 +5,7 @@ import warnings
 
 import torch
 
-from ...runtime.arguments import FLOATS, autocasts_to_float32, dtype_of, number
+from ...runtime.arguments import FLOATS, autocasts_to_float32, dtype_of, number, symbolic
 from ...runtime.public import public
 from .operators import cross_entropy_forward
 
@@ -35,12 +35,8 @@ def cross_entropy(
         warnings.warn(message, stacklevel=3)
     if reduction not in ("none", "mean", "sum"):
         raise ValueError(f"{reduction} is not a valid value for reduction: use none, mean or sum")
-    smoothing, ignore_index = (
-        number(_NAME, "label_smoothing", label_smoothing),
-        operator.index(ignore_index),
-    )
-    if not 0 <= smoothing <= 1:
-        raise RuntimeError(f"label_smoothing must be between 0.0 and 1.0. Got: {smoothing}")
+    smoothing = number(_NAME, "label_smoothing", label_smoothing)
+    ignore_index = ignore_index if symbolic(ignore_index) else operator.index(ignore_index)
 
     dtype = dtype_of(_NAME, input, FLOATS)
     if autocasts_to_float32("nll_loss", input):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.arguments import widened
+from ...runtime.arguments import symbolic, widened
 from ...runtime.op import op
 from ...runtime.saved import Saved
 from ...runtime.strides import Tensors, empty_result
@@ -24,6 +24,8 @@ def cross_entropy_forward(
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return the loss, three statistics for each row, and for a mean its divisor."""
+    if not symbolic(smoothing) and not 0 <= smoothing <= 1:
+        raise RuntimeError(f"label_smoothing must be between 0.0 and 1.0. Got: {smoothing}")
     rows, wide = (x.shape[0], *x.shape[2:]), widened(dtype)
     return (
         x.new_empty(rows if reduction == "none" else (), dtype=dtype),

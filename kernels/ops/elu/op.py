@@ -3,7 +3,7 @@
 import torch
 
 from ...elementwise.define import define_in
-from ...runtime.arguments import FLOATS, dtype_of, number, rounded, widened
+from ...runtime.arguments import FLOATS, dtype_of, number, rounded, symbolic, widened
 from ...runtime.public import public
 
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
@@ -39,7 +39,7 @@ def _elu(
     wide = widened(dtype_of("elu", x, FLOATS))
     negative, rate = rounded("elu", "alpha", negative, wide), rounded("elu", "1/alpha", rate, wide)
     # The result tells which branch was taken only while it keeps the input's sign.
-    op = _from_result if inplace and negative >= 0 else _from_input
+    op = _from_result if inplace and not symbolic(negative) and negative >= 0 else _from_input
     return op(x, positive, negative, rate, inplace=inplace)
 
 
@@ -53,7 +53,7 @@ def elu(input: torch.Tensor, alpha: float = 1.0, inplace: bool = False) -> torch
 def celu(input: torch.Tensor, alpha: float = 1.0, inplace: bool = False) -> torch.Tensor:
     """Return `input` where it is positive, and `alpha * (exp(input / alpha) - 1)` elsewhere."""
     alpha = number("celu", "alpha", alpha)
-    if alpha == 0:
+    if not symbolic(alpha) and alpha == 0:
         raise RuntimeError("ZeroDivisionError: alpha cannot be 0 for CELU")
     return _elu(input, 1.0, alpha, 1 / alpha, inplace)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...elementwise import launches
 from ...elementwise.functions import function_in
 from ...elementwise.ops import empty_gradients
-from ...runtime.arguments import FLOATS, autocasts_to_float32, dtype_of, number
+from ...runtime.arguments import FLOATS, autocasts_to_float32, dtype_of, number, symbolic
 from ...runtime.destinations import invoke
 from ...runtime.op import op
 from ...runtime.public import public
@@ -32,6 +32,7 @@ def huber_forward(
     dtype: torch.dtype,
     result_dtype: torch.dtype,
 ) -> Tensor:
+    _check_delta(delta)  # One that was symbolic has its value only now.
     if reduction != "none":
         return input.new_empty((), dtype=result_dtype)
     return empty_result(broadcast_shape((input, target, weight)), [input], result_dtype)
@@ -89,6 +90,11 @@ def _(
     return grad_x.sum_to_size(x.shape), -grad_x.sum_to_size(target.shape), grad_weight
 
 
+def _check_delta(delta: float) -> None:
+    if not symbolic(delta) and not delta > 0:
+        raise RuntimeError(f"huber_loss does not support non-positive values for delta: {delta}")
+
+
 def _count(tensors: Tensors, reduction: str) -> int:
     return math.prod(broadcast_shape(tensors)) if reduction == "mean" else 1
 
@@ -113,8 +119,7 @@ def huber_loss(
     if not isinstance(reduction, str) or reduction.lower() not in _REDUCTIONS:
         raise ValueError(f"{reduction} is not a valid value for reduction: use none, mean or sum")
     reduction, delta = reduction.lower(), number("huber_loss", "delta", delta)
-    if not delta > 0:
-        raise RuntimeError(f"huber_loss does not support non-positive values for delta: {delta}")
+    _check_delta(delta)
 
     result = dtype_of("huber_loss", input, FLOATS)
     dtype = result if dtype_of("huber_loss", target) == result else _promoted(input, target)

@@ -3,7 +3,7 @@
 import torch
 
 from ...elementwise.define import define_in
-from ...runtime.arguments import FLOATS, INTEGERS, dtype_of, rounded, widened
+from ...runtime.arguments import FLOATS, INTEGERS, dtype_of, rounded, symbolic, widened
 from ...runtime.public import public
 
 _NUMBERS = FLOATS | INTEGERS - {torch.bool}
@@ -34,6 +34,6 @@ def leaky_relu(
     wide = widened(dtype_of("leaky_relu", input, FLOATS))
     slope = rounded("leaky_relu", "negative_slope", negative_slope, wide)
     # In place, the result stands in for the input, unless a negative slope has flipped its sign.
-    if inplace and slope >= 0:
+    if inplace and not symbolic(slope) and slope >= 0:
         return _leaky_from_result(input, slope, inplace=True)
     return _leaky_relu(input, slope, inplace=inplace)
