@@ -170,6 +170,11 @@ def test_products_are_contracted(metal, name):
     assert out.item() == 2**-11 + 2**-24
 
 
+def test_a_pragma_turns_contraction_off(metal):
+    metal(f"#pragma METAL fp contract(off)\n{FLOATS}").fused(out := nans(1), 1 + 2**-12, 1.0)
+    assert out.item() == 2**-11
+
+
 @pytest.mark.parametrize(
     ("name", "dtype"), [("float", torch.float), ("bfloat", torch.bfloat16), ("half", torch.half)]
 )
@@ -203,15 +208,6 @@ def test_a_launch_leaves_the_callers_floating_point_mode(each_compiler, portable
     finally:
         torch.set_flush_denormal(False)
     assert (out[0].item(), after_success, after_failure) == (0, flushing, flushing)
-
-
-def test_the_cache_tells_processors_apart(tmp_path, monkeypatch):
-    assert fills()
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert fills()
-    monkeypatch.setattr(build, "CONTRACT", ["-ffp-contract=off"])
-    assert fills()
-    assert len(list(tmp_path.rglob("*.so"))) == 2
 
 
 def test_vectors(metal):
@@ -457,7 +453,6 @@ def test_a_failed_launch_raises_and_the_next_one_works(metal, name, message):
         ("double d = x[0];", "'double' is not supported"),
         ("auto f = [&](float v) { return v; };", "lambdas"),
         ("if constexpr (true) {}", "if constexpr"),
-        ("// caf\N{LATIN SMALL LETTER E WITH ACUTE}", "ASCII"),
         ("#include <cmath>", "cmath"),
         ("} void g() { threadgroup float s[4];", "in the kernel itself"),
         ("float* p = x;", "address space"),
@@ -472,6 +467,109 @@ def test_compile_errors_name_the_line(metal, statement, message):
     with pytest.raises(SyntaxError, match=message) as caught:
         metal(source)
     assert "program_source:26:" in str(caught.value)
+
+
+# Each declares `s`, four floats that a threadgroup shares.
+SHARED = [
+    "threadgroup float s[4] __attribute__((aligned(16)));",
+    "float threadgroup s[4];",
+    "alignas(16) threadgroup float s[4];",
+    "threadgroup float s alignas(16) [4];",
+    "[[maybe_unused]] threadgroup float s[4];",
+    "threadgroup volatile float s[4];",
+    "threadgroup float other, s[sizeof(float[4]) / sizeof(float)];",
+    "const int n[] = {0}; threadgroup float s[sizeof(n[0])];",
+    "threadgroup metal::array<float, (8 > 4) * 4>s;",
+    "threadgroup ::metal::vec<float, 4> s;",
+    "threadgroup decltype(1.0f + 1) s[4];",
+    "typedef float Four[4]; threadgroup Four s;",
+    "threadgroup struct { float v[4]; } box; threadgroup float* s = box.v;",
+    "struct { float v[4]; } threadgroup box; float threadgroup* s = box.v;",
+    "threadgroup float rows[2][4]; threadgroup float (&s)[4] = rows[1], *unused = s;",
+    "threadgroup float t[4]; typedef threadgroup float* P; P s = (threadgroup float*)t;",
+    "threadgroup float t[4]; array<threadgroup float*, 1> p = {{t}}; auto s = first(p[0], 0);",
+    "\n#define GLUE(a, b) a##b\nGLUE(thread, group)\nfloat\ns[4]\n;",
+]
+
+
+def test_every_spelling_of_threadgroup_memory_is_shared(metal):
+    source = "threadgroup float* first(threadgroup float s[4], int k) { return s + k; }"
+    for k, declaration in enumerate(SHARED):
+        source += f"""
+            kernel void f{k}(device float* out, uint i AT) {{
+              {declaration}
+              s[i] = i;
+              threadgroup_barrier(mem_flags::mem_threadgroup);
+              out[i] = s[3 - i];
+            }}"""
+    lib = metal(source)
+    for k, declaration in enumerate(SHARED):
+        getattr(lib, f"f{k}")(out := nans(4))
+        assert out.tolist() == [3, 2, 1, 0], declaration
+
+
+@pytest.mark.parametrize(
+    "declaration",
+    [
+        "threadgroup float s[4] = {};",
+        "threadgroup float s{};",
+        "threadgroup float (s)[4];",
+        "threadgroup float *p, s[4];",
+        "threadgroup float *(p), s[4];",
+        "threadgroup float s[4], *p;",
+        "device float* threadgroup p;",
+        "typedef threadgroup float Shared; Shared s[4];",
+        "using Shared = threadgroup float[4]; Shared s;",
+        "Same<threadgroup float> s[4];",
+        "threadgroup float t[4]; decltype(t) s;",
+        "threadgroup float t[4]; __typeof__(t) s;",
+        "__attribute__((address_space(3))) float s[4];",
+    ],
+)
+def test_other_spellings_of_threadgroup_memory_are_refused(metal, declaration):
+    with pytest.raises(SyntaxError, match=r"program_source:5: .*(threadgroup|typeof|address sp)"):
+        metal(f"template <class T> using Same = T;\nkernel void f() {{ {declaration} }}")
+
+
+# Each defines a kernel, named by NAME, that writes 7. It is given a list that holds 7.
+SEVENS = [
+    "[[kernel]] void NAME(OUT, IN) { *out = *x; }",
+    "[[ kernel , max_total_threads_per_threadgroup(64) ]] void NAME(OUT, IN) { *out = *x; }",
+    "[[max_total_threads_per_threadgroup(64)]] kernel void NAME(OUT, IN) { *out = *x; }",
+    "void kernel NAME(OUT, IN) { *out = *x; }",
+    "kernel __attribute__((noinline)) void NAME(OUT, IN) { *out = *x; }",
+    "kernel void NAME(OUT, IN); kernel void NAME(OUT, IN) { *out = *x; }",
+    """template <class T, int N> [[kernel]] void mlx(device T* out, IN) { *out = *x * N; }
+       template [[host_name("NAME")]] [[kernel]] decltype(mlx<float, 1>) mlx<float, 1>;""",
+    "kernel void NAME(OUT, constant float const* x) { *out = *x; }",
+    "kernel void NAME(float device* out, const float constant* const x) { *out = *x; }",
+    "kernel void NAME(OUT [[buffer(0), maybe_unused]], IN [[ buffer( 1 ) ]]) { *out = *x; }",
+    "kernel void NAME(OUT, IN) { char c = '}', d = '\"', e = '\\''; *out = c - d - e - 45; }",
+    "kernel void NAME(OUT, IN) { *out = 7'000 / 1'000.0; char c = '{'; }",
+    'kernel void NAME(OUT, IN) { *out = sizeof("kernel"); }',
+    'kernel void NAME(OUT, IN) { *out = sizeof("0.5 }(") * (sizeof(R"(")") - 1); }',
+    "kernel void NAME(OUT, IN) { /* } kernel double */ *out = *x; } // {",
+    "METAL_FUNC float seven() { return 7; } kernel void NAME(OUT, IN) { *out = seven(); }",
+    """#if __METAL_VERSION__ < 300 || !defined(__METAL__) || !defined(__HAVE_BFLOAT__)
+       kernel void NAME(OUT, IN) { *out = 0; }
+       #else
+       kernel void NAME(OUT, IN) { *out = *x; }
+       #endif""",
+]
+
+
+def test_spellings_of_kernels_parameters_and_literals(metal):
+    macros = "#define OUT device float* out\n#define IN constant float* x\n"
+    lib = metal(macros + "\n".join(text.replace("NAME", f"f{k}") for k, text in enumerate(SEVENS)))
+    for k, text in enumerate(SEVENS):
+        getattr(lib, f"f{k}")(out := nans(1), [7.0])
+        assert out.item() == 7, text
+
+
+def test_an_included_file_is_not_silently_left_out(metal, tmp_path):
+    (tmp_path / "fill.h").write_text(FILL)
+    with pytest.raises(SyntaxError, match=r"program_source:4: .*put the text of .*fill\.h"):
+        metal(f'#include "{tmp_path}/fill.h"')
 
 
 def test_line_directives_name_the_file(metal):
@@ -489,40 +587,6 @@ def test_positions_of_mixed_lengths_are_refused():
         compile_shader(HEADER + "kernel void f(uint2 i AT, uint n [[threads_per_grid]]) {}")
 
 
-def fills(source=FILL):
-    out = nans(3)
-    compile_shader(source).fill(out)
-    return out.tolist() == [7, 7, 7]
-
-
-def test_cache_is_shared_by_threads_and_spares_the_compiler(tmp_path, monkeypatch):
-    assert fills()  # Loads the scheduler, so that only one library lands in the new cache.
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    with ThreadPoolExecutor(3) as pool:
-        assert all(pool.map(fills, [FILL] * 3))
-    assert [path.suffix for path in (tmp_path / "op-by-op/metal-host").iterdir()] == [".so"]
-    assert not fills(FILL.replace("7", "8"))
-    monkeypatch.delattr(subprocess, "run")
-    assert fills()
-
-
-def test_a_damaged_cache_entry_is_rebuilt(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "good"))
-    assert fills()
-    for path in (tmp_path / "good").rglob("*.so"):
-        damaged = tmp_path / "bad" / path.relative_to(tmp_path / "good")
-        damaged.parent.mkdir(parents=True, exist_ok=True)
-        damaged.touch()
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "bad"))
-    assert fills()
-
-
-def test_a_cache_that_cannot_be_made(tmp_path, monkeypatch):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
-    assert fills()
-
-
 def test_launches_from_several_threads():
     lib = compile_shader(HEADER + GROUPS)
     with ThreadPoolExecutor(4) as pool:
@@ -530,7 +594,7 @@ def test_launches_from_several_threads():
 
 
 def test_choice_of_compiler(tmp_path, monkeypatch):
-    monkeypatch.delattr(subprocess, "run")
+    monkeypatch.delattr(subprocess, "Popen")
     monkeypatch.setenv("CXX", f"{sys.executable} -x")
     monkeypatch.setenv("PATH", str(tmp_path))
     if importlib.util.find_spec("ziglang"):

@@ -1,5 +1,7 @@
 """The Metal backend: on the GPU of a Mac, and compiled as C++ for the CPU elsewhere."""
 
+import os
+import re
 from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.resources import files
@@ -22,6 +24,10 @@ TYPES = {
     torch.int32: "int",
     torch.int64: "long",
 }
+FAST_MATH = (
+    "PYTORCH_MPS_FAST_MATH lets Metal assume that there is no NaN or infinity, so the ops would "
+    "give wrong results: unset it or set it to 0, and start Python again"
+)
 
 
 @cache
@@ -51,15 +57,32 @@ def compile_metal(source: str) -> Any:
     """
     if not isinstance(source, str):
         raise TypeError(f"compile_metal takes Metal source text, not {type(source).__name__}")
+    _require_ascii(source)
     if reason := missing():
         raise RuntimeError(reason)
     return torch.mps.compile_shader(source) if DEVICE == "mps" else host.compile_shader(source)
 
 
+def _require_ascii(source: str) -> None:
+    """PyTorch passes the source to Metal as a C string, and decodes it as ASCII unchecked."""
+    file, number = "program_source", 1
+    for line in source.split("\n"):
+        if not line.isascii() or "\0" in line:
+            raise SyntaxError(
+                f"{file}:{number}: error: Metal source must be ASCII, in comments too, "
+                f"and have no null character\n{line!a}"
+            )
+        marker = re.match(r'#line (\d+) "(.*)"', line)
+        file, number = (marker[2], int(marker[1])) if marker else (file, number + 1)
+
+
 @cache
 def compiled(source: str) -> Any:
-    """Compile each text once."""
-    return compile_metal(source)
+    """Compile an op's kernels, once for each text. They rely on NaN and infinity."""
+    if DEVICE == "mps" and os.environ.get("PYTORCH_MPS_FAST_MATH", "0") != "0":
+        raise RuntimeError(FAST_MATH)
+    # PyTorch reads the variable only once, so the mode can be on after the variable has gone.
+    return compile_metal(f'{source}\n#if __FAST_MATH__\n#error "{FAST_MATH}"\n#endif\n')
 
 
 @cache

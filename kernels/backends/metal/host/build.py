@@ -1,28 +1,30 @@
-"""Find a C++ compiler, run it, and keep the libraries that it builds."""
+"""Find a C++ compiler, and run it."""
 
 import ctypes
+import errno
 import functools
 import hashlib
 import importlib.util
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
-from .translate import SOURCE_NAME, translate
+from . import cache, locks
+from .source import SOURCE_NAME
+from .translate import translate
 
 HERE = Path(__file__).parent
 
 CODE = ["-O1", "-g0", "-fPIC", "-fno-strict-aliasing", "-fno-sanitize=all"]
-# Metal contracts `a * b + c` to a fused multiply-add (FMA). At -O1, g++ needs the second flag too.
-CONTRACT = ["-ffp-contract=fast", "-fexpensive-optimizations"]
+# Metal contracts `a * b + c` to a fused multiply-add (FMA).
+CONTRACT = ["-ffp-contract=fast"]
 # Every arm64 has the instruction, and so has every x86-64 on which PyTorch uses AVX2 or AVX-512.
 if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
     CONTRACT += ["-mfma"]
@@ -31,10 +33,19 @@ METAL = [
     *("-Werror=return-type", "-Wno-attributes", "-fsigned-char", "-fwrapv", "-fno-math-errno"),
     *("-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics", "-fvisibility=hidden"),
 ]
+# What Apple's compiler defines on macOS 14, the oldest release that the kernels are written for.
+MACROS = ["-D__METAL__", "-D__METAL_VERSION__=310", "-D__HAVE_BFLOAT__"]
 # Python has loaded the C library already. Linking it again would make zig build its own copy.
 LINK = ["-shared", "-nostdlib"]
 if sys.platform == "darwin":
     LINK += ["-lSystem", "-Wl,-undefined,dynamic_lookup"]
+
+NO_CONTRACTION = re.compile(r"^\s*#\s*pragma\b.*\bfp[ _]contract\W+off\b", re.I | re.M)
+# What compilers print when the source is at fault, and when the disk is. Quoted source is indented.
+SOURCE_ERROR = re.compile(
+    r":\d+: (?:error: |fatal error: .*(?:No such file|not found))|undefined (?:reference|symbol)"
+)
+DISK_FULL = re.compile(r"^\S.*(?:no ?space ?left|disk ?quota)", re.I | re.M)
 
 Command = tuple[str, ...]
 
@@ -56,15 +67,24 @@ def load_shader(command: Command, source: str) -> ctypes.CDLL:
     """Load the library for a Metal source, building it unless it is in the cache."""
 
     def make(folder: Path) -> None:
-        text = f'#line 1 "{SOURCE_NAME}"\n{source}\n'
-        (folder / "source.cpp").write_text(text)
+        which = "#ifdef __clang__\n#pragma host clang\n#endif"
+        (folder / "source.cpp").write_text(f'{which}\n#line 1 "{SOURCE_NAME}"\n{source}\n')
         (folder / SOURCE_NAME).write_text(source)  # g++ quotes this file in its messages.
-        expanded = _run(command, [*METAL, "-E", "source.cpp"], folder, SyntaxError)
+        expanded = _run(command, [*METAL, *MACROS, "-E", "source.cpp"], folder, SyntaxError)
         (folder / "kernels.cpp").write_text(translate(expanded))
-        flags = [*METAL, *CODE, *CONTRACT, *LINK]
+        flags = [*METAL, *CODE, *_contraction(expanded), *LINK]
         _run(command, [*flags, "kernels.cpp", "-o", "out.so"], folder, SyntaxError)
 
-    return _load(command, f"{CONTRACT} {source}", make)
+    return cache.load(_key(command, f"{CONTRACT} {source}"), make)
+
+
+def _contraction(expanded: str) -> list[str]:
+    """g++ has no pragma for contraction, so one that turns it off does so for the whole source."""
+    if NO_CONTRACTION.search(expanded):
+        return ["-ffp-contract=off"]
+    if "#pragma host clang" in expanded:
+        return [*CONTRACT, "-DHOST_CONTRACT_STATEMENTS"]
+    return [*CONTRACT, "-fexpensive-optimizations"]  # Without it, g++ does not contract at -O1.
 
 
 @functools.cache
@@ -79,44 +99,38 @@ def load_scheduler(command: Command, portable: bool = False) -> ctypes.CDLL:
         _run(command, [*CODE, *flags, "-c", *files], folder, RuntimeError)
         _run(command, [*CODE, *LINK, "out.o", "-o", "out.so"], folder, RuntimeError)
 
-    return _load(command, f"scheduler {flags}", make)
+    return cache.load(_key(command, f"scheduler {flags}"), make)
 
 
 def _run(command: Command, arguments: list[str], folder: Path, error: type[Exception]) -> str:
+    """Run the compiler and return its output. A fault in the source raises `error`."""
     # zig's own cache would keep a second copy of everything, and needs a writable home.
-    env = os.environ | {f"ZIG_{scope}_CACHE_DIR": str(folder) for scope in ("LOCAL", "GLOBAL")}
-    done = subprocess.run(
-        [*command, *arguments],
-        cwd=folder,
-        env=env,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        encoding="utf-8",
-        errors="replace",
-    )
-    if done.returncode:
-        raise error(done.stderr.strip() or f"{command[0]} ended with status {done.returncode}")
-    return done.stdout
+    scratch = dict.fromkeys(("ZIG_LOCAL_CACHE_DIR", "ZIG_GLOBAL_CACHE_DIR", "TMPDIR"), str(folder))
+    with locks.no_fork:
+        process = subprocess.Popen(
+            [*command, *arguments],
+            cwd=folder,
+            env=os.environ | scratch | {"LC_ALL": "C"},  # The messages are read in English.
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+            errors="replace",
+        )
+    with process:
+        output, messages = process.communicate()
+    if process.returncode == 0:
+        return output
+    # On a full disk, zig's linker aborts without a message.
+    if DISK_FULL.search(messages) or (not messages and shutil.disk_usage(folder).free < 2**20):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    if SOURCE_ERROR.search(messages):
+        raise error(messages.strip())
+    raise RuntimeError(f"{command[0]} ended with status {process.returncode}\n{messages}".strip())
 
 
-def _load(command: Command, content: str, make: Callable[[Path], None]) -> ctypes.CDLL:
-    key = hashlib.sha256(_fingerprint(command) + content.encode()).hexdigest()[:32]
-    cache = _cache_folder()
-    path = cache / f"{key}.so"
-    try:
-        return ctypes.CDLL(str(path))
-    except OSError:
-        pass  # Not built yet, or damaged.
-    with tempfile.TemporaryDirectory(dir=cache) as folder:
-        make(Path(folder))
-        # The rename is atomic, so processes that race to build one library all load a whole one.
-        os.replace(Path(folder, "out.so"), path)
-    try:
-        return ctypes.CDLL(str(path))
-    except OSError as error:
-        if "symbol" in str(error):
-            raise SyntaxError(f"a function is declared but never defined: {error}") from None
-        raise
+def _key(command: Command, content: str) -> str:
+    return hashlib.sha256(_fingerprint(command) + content.encode()).hexdigest()[:32]
 
 
 @functools.cache
@@ -128,23 +142,3 @@ def _fingerprint(command: Command) -> bytes:
     for path in sorted([*HERE.glob("*.py"), *HERE.glob("*.c"), *HERE.glob("include/*")]):
         digest.update(path.read_bytes())
     return digest.digest()
-
-
-def _cache_folder() -> Path:
-    default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(default)
-    folder = Path(root, "op-by-op", "metal-host")
-    try:
-        if folder.is_absolute():
-            folder.mkdir(parents=True, exist_ok=True)
-            if os.access(folder, os.W_OK):
-                return folder
-    except OSError:
-        pass
-    return Path(_private_folder().name)
-
-
-@functools.cache
-def _private_folder() -> "tempfile.TemporaryDirectory[str]":
-    # We load code from here, so a fixed name that another user could create first will not do.
-    return tempfile.TemporaryDirectory(prefix="op-by-op-")

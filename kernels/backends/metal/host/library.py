@@ -6,20 +6,17 @@ import ctypes
 import json
 import math
 import struct
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from . import build
+from . import build, locks
 from .arguments import Buffer, casts_by_index
-from .translate import SOURCE_NAME, VECTOR_ATTRIBUTES
+from .entries import VECTOR_ATTRIBUTES
 
 MAX_GROUP_SIZE = 1024
 
-# The scheduler's stacks and each kernel's threadgroup memory exist once, so launches take turns.
-_launching = threading.Lock()
 _reverse = contextvars.ContextVar("reverse", default=False)
 
 # By the status that scheduler.c returns.
@@ -43,11 +40,6 @@ def reversed_threads() -> Iterator[None]:
 
 def compile_shader(source: str) -> "Library":
     """Compile Metal source for the CPU. A source that does not compile raises SyntaxError."""
-    if not isinstance(source, str):
-        raise TypeError(f"Metal source is a string, but got {type(source).__name__}")
-    if not source.isascii():
-        number, line = next(x for x in enumerate(source.split("\n"), 1) if not x[1].isascii())
-        raise SyntaxError(f"{SOURCE_NAME}:{number}: error: keep Metal source ASCII\n{line}")
     command = build.compiler()
     if command is None:
         raise RuntimeError(
@@ -127,7 +119,7 @@ class Kernel:
             raise ValueError(f"{self.name} has no tensor argument, so it needs threads=")
         shape = self._shape(threads, group_size)
         lines = (ctypes.c_int * 2)()
-        with _launching:
+        with locks.launching:
             status = self._launch(self._entry, buffers, shape, _reverse.get(), lines)
         if status:
             raise RuntimeError(f"{self.name}: {FAILURES[status].format(*lines)}")

@@ -200,6 +200,8 @@ static enum Status run_group(void) {
 }
 
 static enum Status run_grid(const unsigned* shape) {
+  // The last launch may have failed, or have been under way in another thread at a fork.
+  for (int t = 0; t < MAX_THREADS; t++) waiting[t] = 0;
   common.group = &group;
   common.wait = wait;
   common.simd_width = SIMD_WIDTH;
@@ -220,10 +222,7 @@ static enum Status run_grid(const unsigned* shape) {
     }
     common.simdgroups = ceil_div(group_threads, SIMD_WIDTH);
     enum Status status = run_group();
-    if (status) {
-      for (int t = 0; t < MAX_THREADS; t++) waiting[t] = 0;
-      return status;
-    }
+    if (status) return status;
   }
   return OK;
 }

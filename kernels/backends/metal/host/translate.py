@@ -1,4 +1,4 @@
-"""Turn preprocessed Metal into C++, and give each kernel an entry point that ctypes can call.
+"""Turn preprocessed Metal into C++.
 
 Every rewrite keeps the number of lines, so a compiler's message points at the line as written.
 """
@@ -6,26 +6,10 @@ Every rewrite keeps the number of lines, so a compiler's message points at the l
 import json
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
 
-SOURCE_NAME = "program_source"  # What Apple's compiler calls it.
-
-# The fields of `Thread` in include/host_thread.h.
-VECTOR_ATTRIBUTES = (
-    "thread_position_in_grid",
-    "threads_per_grid",
-    "threadgroup_position_in_grid",
-    "threadgroups_per_grid",
-    "thread_position_in_threadgroup",
-    "threads_per_threadgroup",
-)
-SCALAR_ATTRIBUTES = (
-    "thread_index_in_threadgroup",
-    "thread_index_in_simdgroup",
-    "simdgroup_index_in_threadgroup",
-    "simdgroups_per_threadgroup",
-    "threads_per_simdgroup",
-)
+from .entries import export_kernels
+from .source import Edit, Source, blank
+from .threadgroup import threadgroup_edits
 
 # A C++ compiler accepts these, and Metal 3.1 does not.
 FORBIDDEN = {
@@ -34,70 +18,14 @@ FORBIDDEN = {
     r"\bif\s+constexpr\b": "'if constexpr' needs C++17, and Metal 3.1 is C++14",
     r"(?:[=(,{;?:]|\breturn)\s*\[(?!\[)": "lambdas are not supported in Metal 3.1",
     r"\b(?:goto|new|virtual|thread_local)\b": "this keyword is not supported in Metal",
+    r"\b__typeof(?:__)?\b": "the host build does not support typeof: use decltype",
 }
 
 BUILT_IN_TYPE = r"void|(?:bool|half|b?float|u?(?:char|short|int|long))[234]?"
-ATTRIBUTE = re.compile(r"\[\[\s*(\w+)\s*(?:\((.*?)\))?\s*\]\]", re.S)
-KERNEL = re.compile(r"\bkernel\s+void\s+([\w:]+)\s*(<[^;{]*?>)?\s*\(")
-EXTENTS = r"(?:\s*\[[^\]]*\])*"
-THREADGROUP_VARIABLE = re.compile(
-    rf"\bthreadgroup\s+([\w:\s]+?(?:<[^;]*?>\s*|\s))(\w+{EXTENTS}(?:\s*,\s*\w+{EXTENTS})*)\s*;"
-)
 FLOAT_LITERAL = re.compile(
-    r"(?<![\w.])((?:\d+\.\d*|\.\d+)(?:e[-+]?\d+)?|\d+e[-+]?\d+)(h|bf)?(?![\w.])", re.I
+    r"(?<![\w.'])((?:\d[\d']*\.[\d']*|\.\d[\d']*)(?:e[-+]?\d+)?|\d[\d']*e[-+]?\d+)(h|bf)?(?![\w.'])",
+    re.I,
 )
-
-
-class Edit(NamedTuple):
-    start: int
-    end: int
-    text: str
-
-
-class Source:
-    """The user's part of the preprocessor's output, and where each of its lines came from."""
-
-    def __init__(self, expanded: str) -> None:
-        lines = []
-        self.origins: list[tuple[str, int]] = []
-        file, number, depth = SOURCE_NAME, 1, 0
-        for line in expanded.split("\n"):
-            if marker := re.fullmatch(r'# (\d+) "(.*)"([ \d]*)', line):
-                number, file, flags = int(marker[1]), marker[2], marker[3].split()
-                depth += ("1" in flags) - ("2" in flags)  # An #include begins or ends.
-                continue
-            if depth == 0 and line.strip() and not line.lstrip().startswith("#"):
-                lines.append(line)
-                self.origins.append((file, number))
-            number += 1
-        self.text = "\n".join(lines)
-        # The text to search: a message in a static_assert may hold any word or bracket.
-        self.code = re.sub(r'"(?:\\.|[^"\\\n])*"', lambda m: " " * len(m[0]), self.text)
-
-    def error(self, position: int, message: str) -> SyntaxError:
-        index = self.text.count("\n", 0, position)
-        file, number = self.origins[index]
-        line = self.text.split("\n")[index]
-        return SyntaxError(f"{file}:{number}: error: {message}\n{line}")
-
-    def closing(self, start: int) -> int:
-        """The position of the bracket that closes the one at `start`."""
-        depth = 0
-        for bracket in re.compile(r"[(){}]").finditer(self.code, start):
-            depth += 1 if bracket[0] in "({" else -1
-            if depth == 0:
-                return bracket.start()
-        raise self.error(start, f"this '{self.code[start]}' is never closed")
-
-    def split(self, start: int, end: int) -> Iterator[tuple[int, str]]:
-        """The position and text of each item in a comma-separated list."""
-        depth = 0
-        for position, character in enumerate(self.code[start:end] + ",", start):
-            depth += (character in "(<[") - (character in ")>]")
-            if character == "," and depth == 0:
-                if item := self.code[start:position].strip():
-                    yield self.code.index(item, start), item
-                start = position + 1
 
 
 def translate(expanded: str) -> str:
@@ -105,18 +33,18 @@ def translate(expanded: str) -> str:
     for pattern, message in FORBIDDEN.items():
         if found := re.search(pattern, source.code):
             raise source.error(found.end() - 1, message)
+    # g++ would ignore this attribute.
+    if found := re.search(r"(?:\(\(|::|,)\s*_*address_space_*\s*\(", source.text):
+        raise source.error(found.end() - 1, "name an address space by its keyword")
     _require_address_spaces(source)
 
-    edits, bodies, kernels = _export_kernels(source)
-    edits += _threadgroup_variables(source, bodies)
-    text = source.text
-    for start, end, new in sorted(edits, reverse=True):
-        text = (
-            text[:start] + new.replace("\n", " ") + "\n" * text.count("\n", start, end) + text[end:]
-        )
+    edits = [*_erase(source), *_constants(source), *_float_literals(source)]
+    entries, bodies, kernels = export_kernels(source, edits)
+    edits += [*threadgroup_edits(source, bodies), *entries]
+    text = source.edited(edits, 0, len(source.text))
 
     lines = ['#include "host_entry.h"']
-    for (file, number), line in zip(source.origins, _erase(text).split("\n"), strict=False):
+    for (file, number), line in zip(source.origins, text.split("\n"), strict=False):
         lines += [f'#line {number} "{file}"', line]
     lines.append(
         f'HOST_EXPORT const char* host_manifest() {{ return R"({json.dumps(kernels)})"; }}'
@@ -140,97 +68,27 @@ def _require_address_spaces(source: Source) -> None:
             )
 
 
-def _erase(text: str) -> str:
-    """Remove Metal's keywords, and make `0.5` the float that it is in Metal."""
+def _erase(source: Source) -> Iterator[Edit]:
+    """Remove the attributes, and the keywords that mean nothing on a CPU."""
+    keywords = re.finditer(r"\b(?:kernel|device|thread)\b", source.code)
+    for start, end in [*source.attribute_lists, *(word.span() for word in keywords)]:
+        yield Edit(start, end, blank(source.text[start:end]))
 
-    def blank(match: re.Match[str]) -> str:
-        return re.sub(r"\S", " ", match[0])
 
-    def literal(match: re.Match[str]) -> str:
+def _constants(source: Source) -> Iterator[Edit]:
+    """Make `constant` into `const`, which C++ allows only once in a type."""
+    for word in re.finditer(r"\bconst(?:ant)?\b", source.code):
+        new = "const"
+        for token in source.tokens(word.end()):
+            if token.text in ("const", "constant"):
+                new = ""
+            elif not re.match(r"\w|::|<.*>", token.text, re.S):
+                break
+        yield Edit(*word.span(), new.ljust(len(word[0])))
+
+
+def _float_literals(source: Source) -> Iterator[Edit]:
+    """Make `0.5` the float that it is in Metal."""
+    for match in FLOAT_LITERAL.finditer(source.code):
         kind = {"h": "half", "bf": "bfloat"}.get((match[2] or "").lower())
-        return f"{kind}({match[1]}f)" if kind else f"{match[1]}f"
-
-    text = ATTRIBUTE.sub(blank, text)
-    text = re.sub(r"\b(?:kernel|device|threadgroup|thread)\b", blank, text)
-    text = re.sub(r"\bconst(?=\s+constant\b)|(?<=\bconstant )\s*const\b", blank, text)
-    text = re.sub(r"\bconstant\b", "const   ", text)
-    return FLOAT_LITERAL.sub(literal, text)
-
-
-def _export_kernels(source: Source) -> tuple[list[Edit], list[range], dict[str, list]]:
-    """An entry point after each kernel, each kernel's body, and its parameters by its name."""
-    edits, bodies = [], []
-    kernels: dict[str, list] = {}
-    templates: dict[str, list] = {}
-    for match in KERNEL.finditer(source.code):
-        function, opening = match[1], match.end() - 1
-        closing = source.closing(opening)
-        after = re.compile(r"\s*([{;])").match(source.code, closing + 1)
-        if not after:
-            raise source.error(closing, "expected '{' or ';' after a kernel's parameters")
-        start = max(source.code.rfind(mark, 0, match.start()) for mark in ";{}") + 1
-        prefix = source.text[start : match.start()]
-        end = after.end()
-        if after[1] == "{":
-            end = source.closing(end - 1) + 1
-            bodies.append(range(after.end(), end))
-            parameters = _parameters(source, opening + 1, closing)
-            if re.search(r"\btemplate\s*<\s*[^\s>]", prefix):
-                templates[function] = parameters
-                continue
-        elif re.search(r"\btemplate\b(?!\s*<)", prefix):
-            if function.split("::")[-1] not in templates:
-                raise source.error(opening, f"no kernel template is named '{function}'")
-            if "host_name" not in prefix:
-                raise source.error(opening, "an instantiated kernel needs a [[host_name(...)]]")
-            parameters = templates[function.split("::")[-1]]
-        else:
-            continue  # A declaration: the definition follows.
-
-        host_name = dict(ATTRIBUTE.findall(prefix)).get("host_name", "")
-        name = "".join(re.findall(r'"(.*?)"', host_name)) or function
-        if name in kernels:
-            raise source.error(opening, f"two kernels are named '{name}'")
-        signature = f"void({source.code[opening + 1 : closing]})"
-        slots = "".join(f", {slot}" for _, slot in parameters)
-        entry = f"host::Entry<{signature}, &{function}{match[2] or ''}{slots}>"
-        edits.append(Edit(end, end, f" HOST_KERNEL({len(kernels)}, {entry})"))
-        kernels[name] = [(text, slot) for text, slot in parameters]
-    return edits, bodies, kernels
-
-
-def _parameters(source: Source, start: int, end: int) -> list[tuple[str, int]]:
-    """Each parameter's text and slot: a buffer's index, or a negative number for an attribute."""
-    attributes = VECTOR_ATTRIBUTES + SCALAR_ATTRIBUTES
-    parameters: list[tuple[str, int]] = []
-    following = 0
-    for position, text in source.split(start, end):
-        found = ATTRIBUTE.search(text)
-        text = " ".join(ATTRIBUTE.sub("", text).split())
-        if found and found[1] in attributes:
-            slot = -1 - attributes.index(found[1])
-        elif found and not (found[1] == "buffer" and (found[2] or "").strip().isdigit()):
-            raise source.error(position, f"the host build does not support {found[0]}")
-        elif not re.search(r"\b(?:device|constant)\b.*[*&]", text):
-            raise source.error(
-                position, f"'{text}' must be a device or constant pointer or reference"
-            )
-        else:
-            slot = int(found[2]) if found else following
-            following = slot + 1
-            if slot > 30:
-                raise source.error(position, "a kernel has at most 31 buffers")
-        if any(slot == taken for _, taken in parameters):
-            raise source.error(position, f"'{text}' repeats a buffer index or an attribute")
-        parameters.append((text, slot))
-    return parameters
-
-
-def _threadgroup_variables(source: Source, bodies: list[range]) -> Iterator[Edit]:
-    """Groups run one at a time, so a static variable can serve as threadgroup memory."""
-    for match in THREADGROUP_VARIABLE.finditer(source.code):
-        if not any(match.start() in body for body in bodies):
-            raise source.error(match.start(), "declare threadgroup variables in the kernel itself")
-        names = re.findall(r"\w+", re.sub(EXTENTS, "", match[2]))
-        poison = "".join(f" HOST_THREADGROUP({name})" for name in names)
-        yield Edit(match.start(), match.end(), f"static {match[1]}{match[2]};{poison}")
+        yield Edit(*match.span(), f"{kind}({match[1]}f)" if kind else f"{match[1]}f")

@@ -80,6 +80,6 @@ inline void declare(void* variable, size_t size, ulong& last_group) {
 
 // What follows is the user's source. Apple's compiler contracts within a statement, even if the
 // product has another use, and so does clang with this. g++ contracts where it saves work.
-#ifdef __clang__
+#ifdef HOST_CONTRACT_STATEMENTS
 #pragma clang fp contract(on)
 #endif

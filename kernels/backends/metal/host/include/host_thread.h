@@ -12,7 +12,7 @@ typedef struct {
 } Group;
 
 typedef struct Thread {
-  // In the order of VECTOR_ATTRIBUTES and SCALAR_ATTRIBUTES in translate.py.
+  // In the order of VECTOR_ATTRIBUTES and SCALAR_ATTRIBUTES in entries.py.
   unsigned in_grid[3], grid_size[3], group_position[3], groups[3], in_group[3], group_size[3];
   unsigned index, lane, simdgroup, simdgroups, simd_width;
   Group* group;
