@@ -7,7 +7,9 @@ import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -313,6 +315,26 @@ def test_a_peer_without_autograd_is_joined_to_its_backward(monkeypatch):
     relu = peers.function("flaggems", CASES[*RELU_KEY[:3], "forward_backward"])
     x = torch.tensor([-1.0, 3], requires_grad=True)
     assert torch.autograd.grad(relu(x).sum(), x)[0].tolist() == [0, 3]
+
+
+def test_a_disk_that_fills_up_stops_the_run_and_keeps_its_rows(
+    bench, monkeypatch, tmp_path, capsys
+):
+    def fills_the_disk_at_float32(x):
+        if x.dtype == torch.float32:
+            monkeypatch.setattr(Path, "write_text", Mock(side_effect=OSError(28, "No space left")))
+        return x.relu()
+
+    replace_function(monkeypatch, "ours", fills_the_disk_at_float32)
+    assert bench("--op relu --case dense --kind forward --only ours") == 2
+    assert "cannot write bench.json: No space left" in capsys.readouterr().err
+    assert list(results.load(tmp_path / "bench.json").rows) == [RELU_KEY]
+
+
+def test_an_output_that_links_to_itself_is_written(bench, tmp_path):
+    (tmp_path / "bench.json").symlink_to("bench.json")
+    assert bench(f"{RELU} --only eager") == 0
+    assert list(results.load(tmp_path / "bench.json").rows) == [RELU_KEY]
 
 
 def test_an_interrupted_run_keeps_its_finished_rows(bench, monkeypatch, tmp_path):

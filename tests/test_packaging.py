@@ -165,7 +165,7 @@ write_sources(pathlib.Path({str(book)!r}))
     environment.run("python", "-c", script)
     assert files(book / "chapters") == files(ROOT / "chapters")
     assert (book / "_toc.yml").read_text() == (ROOT / "_toc.yml").read_text()
-    refused = environment.run("op-by-op", "book", book, check=False)
+    refused = environment.run("op-by-op", "book", book / "chapters", check=False)
     assert refused.returncode == 2 and "not an empty folder" in refused.stderr
 
 

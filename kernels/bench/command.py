@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Check every op, then time it beside eager PyTorch, torch.compile and the memory floor, "
         "and beside FlagGems and Liger where they are installed. The exit status is 1 if one of "
-        "our kernels failed, and 2 if the run could not start."
+        "our kernels failed, and 2 if the run could not start or save its results."
     )
     add = parser.add_argument
     for name in FILTERS:
@@ -150,7 +150,13 @@ def _run(plan: Plan, args: argparse.Namespace, results: Results, runner: Runner)
                 progress.advance(line=failures[-1])
             else:
                 results.add(row)
-                results.save(args.output)
+                try:
+                    results.save(args.output)
+                except OSError as error:
+                    return _refuse(
+                        f"cannot write {args.output}: {error.strerror}. "
+                        "It holds the earlier rows: --resume goes on from there."
+                    )
                 progress.advance(line=str(row))
                 ours = {name: t for name, t in row.timings.items() if _is_ours(name, case)}
                 failures += [

@@ -122,7 +122,7 @@ class Results:
         # One row a line keeps the file's history readable.
         rows = ",\n".join(f"  {json.dumps(_plain(row))}" for row in self.rows.values())
         text = "\n".join(["{", *lines, ' "rows": [', rows, " ]", "}", ""])
-        path = path.resolve()
+        path = Path(os.path.realpath(path))  # Before Python 3.13, `resolve` raises for a loop.
         temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
         try:
             temporary.write_text(text, encoding="utf-8")

@@ -10,6 +10,8 @@ from pathlib import Path
 from .sources import PACKAGE
 
 _PARTS = ("_config.yml", "_toc.yml", "_static", "chapters")
+# Marks a folder whose sources are complete, and whose build has not yet succeeded.
+_UNFINISHED = ".unfinished"
 
 
 def _home() -> Path:
@@ -38,8 +40,9 @@ def write_sources(directory: Path) -> None:
                 shutil.copytree(home / part, directory / part, ignore=junk)
             else:
                 shutil.copyfile(home / part, directory / part)
+        (directory / _UNFINISHED).touch()
     except BaseException:
-        for part in _PARTS:
+        for part in (_UNFINISHED, *_PARTS):
             shutil.rmtree(directory / part, ignore_errors=True)
             (directory / part).unlink(missing_ok=True)
         if not existed:
@@ -47,22 +50,56 @@ def write_sources(directory: Path) -> None:
         raise
 
 
-def main(directory: str | os.PathLike[str]) -> int:
-    """Write the sources to `directory`, run every chapter and build the site. Returns a status."""
-    target = Path(directory).expanduser().absolute()
+def _expanded(directory: str | os.PathLike[str]) -> Path:
     try:
-        _require_empty(target)
+        return Path(directory).expanduser().absolute()
+    except RuntimeError:
+        raise FileNotFoundError(f"there is no home folder for {Path(directory).parts[0]}") from None
+
+
+def _build(directory: Path) -> bool:
+    """Run Jupyter Book, and say whether it succeeded."""
+    # The jupyter-book script need not be on PATH, and the package has no __main__.
+    command = [sys.executable, "-c", "from jupyter_book.cli.main import main; main()"]
+    command += ["build", "-W", "--all", "."]
+    # Ctrl-C reaches Jupyter Book too. Its errors pass through us, so its traceback is never shown.
+    with subprocess.Popen(
+        command, cwd=directory, stderr=subprocess.PIPE, text=True, errors="replace"
+    ) as build:
+        try:
+            for line in build.stderr or ():
+                sys.stderr.write(line)
+            return build.wait() == 0
+        finally:
+            build.kill()
+
+
+def main(directory: str | os.PathLike[str]) -> int:
+    """Write the sources to `directory`, run every chapter and build the site. Returns a status.
+
+    After a build that failed or was interrupted, the sources are built again as they are.
+    """
+    try:
+        target = _expanded(directory)
+        if not (written := (target / _UNFINISHED).exists()):
+            _require_empty(target)
         if importlib.util.find_spec("jupyter_book") is None:
             raise ModuleNotFoundError('building needs Jupyter Book: install "op-by-op[book]"')
-        write_sources(target)
+        if not written:
+            write_sources(target)
     except (OSError, ModuleNotFoundError) as error:
         print(f"nothing was written: {error}", file=sys.stderr)
         return 2
-    print(f"Wrote the sources to {target}. Running every chapter takes some minutes.", flush=True)
-    # The jupyter-book script need not be on PATH, and the package has no __main__.
-    command = [sys.executable, "-c", "from jupyter_book.cli.main import main; main()"]
-    if subprocess.run([*command, "build", "-W", "--all", "."], cwd=target).returncode:
-        print(f"the build failed; the sources in {target} are complete", file=sys.stderr)
+    print(f"The sources are in {target}. Running every chapter takes some minutes.", flush=True)
+    again = f"The same command builds the sources in {target} again."
+    try:
+        succeeded = _build(target)
+    except KeyboardInterrupt:
+        print(f"\nInterrupted. {again}", file=sys.stderr)
+        return 130
+    if not succeeded:
+        print(f"The build failed. {again}", file=sys.stderr)
         return 1
+    (target / _UNFINISHED).unlink(missing_ok=True)
     print(f"Open {target / '_build' / 'html' / 'index.html'}")
     return 0
