@@ -1,9 +1,10 @@
 """`kernels.patched`: send a model's own calls to our kernels."""
 
+import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,10 +12,12 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from . import ops
-from .runtime.choice import choosing, chosen
-from .runtime.private import checkpoint_frame
+from .runtime.private import FakeTensor
+from .runtime.recomputation import restore_in_checkpoints
+from .runtime.sharding import is_distributed
 
 Twin = tuple[str, Callable[..., torch.Tensor]]
+_PLAIN = {torch.Tensor, torch.nn.Parameter, FakeTensor}
 
 
 @cache
@@ -73,16 +76,15 @@ class _Redirect(TorchFunctionMode):
 
     def __init__(self, calls: Calls) -> None:
         super().__init__()
-        self.calls, self.outer_frame = calls, checkpoint_frame()
+        self.calls = calls
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling() or func not in _twins():
             return func(*args, **kwargs)
         name, ours = _twins()[func]
-        self.follow_into_recomputation()
         try:
-            if any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types):
+            if _has_subclass(types, (*args, *kwargs.values())):
                 raise NotImplementedError("tensor subclasses bring their own kernels")
             result = ours(*args, **kwargs)
         except (torch.OutOfMemoryError, torch.AcceleratorError):
@@ -96,23 +98,35 @@ class _Redirect(TorchFunctionMode):
         self.calls.pytorch[name] += 1
         return func(*args, **kwargs)
 
-    def follow_into_recomputation(self) -> None:
-        """Make a surrounding checkpoint recompute with our ops, which save other tensors.
 
-        Recomputation runs during backward, where no TorchFunctionMode is active.
-        """
-        frame = checkpoint_frame()
-        if frame is None or frame is self.outer_frame:
-            return
-        recompute, backend = frame.recompute_fn, chosen.name
-        if not hasattr(recompute, "redirected"):
+def _has_subclass(types: Iterable[type], arguments: Iterable[Any]) -> bool:
+    # A subclass that works through `__torch_dispatch__` alone is not among a mode's `types`.
+    return not _PLAIN.issuperset(types) or any(
+        type(t) not in _PLAIN and isinstance(t, torch.Tensor) and not is_distributed(t)
+        for t in arguments
+    )
 
-            def redirected(*args: Any, **kwargs: Any) -> Any:
-                with choosing(backend), _Redirect(self.calls):
-                    return recompute(*args, **kwargs)
 
-            redirected.redirected = True  # type: ignore[attr-defined]
-            frame.recompute_fn = redirected
+class _Blocks(threading.local):
+    innermost: Calls | None = None
+
+
+_blocks = _Blocks()
+
+
+@contextmanager
+def _redirecting(calls: Calls) -> Iterator[None]:
+    outer, _blocks.innermost = _blocks.innermost, calls
+    try:
+        with _Redirect(calls):
+            yield
+    finally:
+        _blocks.innermost = outer
+
+
+def _present_block() -> Callable[[], AbstractContextManager[None]]:
+    """A checkpoint must recompute with our ops too, which save other tensors than PyTorch's."""
+    return nullcontext if _blocks.innermost is None else partial(_redirecting, _blocks.innermost)
 
 
 @contextmanager
@@ -124,5 +138,7 @@ def patched() -> Iterator[Calls]:
     `calls.ours` and `calls.pytorch` are Counters, and `calls.reasons` says why it passed one on.
     """
     calls = Calls()
-    with _Redirect(calls):
+    if not torch.compiler.is_compiling():
+        restore_in_checkpoints(_present_block)
+    with _redirecting(calls):
         yield calls

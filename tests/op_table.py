@@ -163,3 +163,10 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.calls.append((func, args))
         return func(*args, **(kwargs or {}))
+
+
+def passes_opcheck(operator, *args):
+    tests = ["test_schema", "test_faketensor", "test_aot_dispatch_dynamic"]
+    if kernels.device().type != "mps":  # This one refuses MPS tensors.
+        tests.append("test_autograd_registration")
+    return set(torch.library.opcheck(operator, args, test_utils=tests).values()) == {"SUCCESS"}

@@ -1,6 +1,8 @@
 """torch.compile, torch.export and opcheck."""
 
 import re
+from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -16,10 +18,12 @@ from op_table import (  # noqa: F401
     every_case,
     exact,
     launched,
+    passes_opcheck,
     randn,
     value_and_gradients,
     weighed,
 )
+from torch._dynamo import compiled_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 from torch.func import grad, jvp, vmap
@@ -168,6 +172,31 @@ def test_the_engine_is_not_compiled_after_a_graph_break():
     close(x.grad, grad(lambda x: x.softmax(1)[0, 0])(x))
 
 
+def with_compiled_autograd(function, inputs, compiler):
+    y = function(*inputs)
+    with compiled_autograd._enable(compiler):
+        weighed(y).backward()
+    return y, [x.grad for x in inputs]
+
+
+@every_case
+def test_compiled_autograd(case):
+    inputs = case.inputs(grad=True)
+    wanted = value_and_gradients(case.twin, exact(inputs))
+    close(with_compiled_autograd(case.ours, inputs, compiled), wanted)
+
+
+def test_compiled_autograd_follows_scalars_sizes_ops_and_backends():
+    calls = [lambda m, x, s: m.leaky_relu(x, s), lambda m, x, s: m.elu(x, s)]
+    for name, call, (rows, s) in product(BACKENDS, calls, [(3, 0.25), (3, 0.5), (5, 0.5)]):
+        with kernels.backend(name), launched() as backends:
+            inputs = [randn(rows, 4).requires_grad_()]
+            with torch._dynamo.config.patch(recompile_limit=32):
+                result = with_compiled_autograd(partial(call, kernels, s=s), inputs, compiled)
+        close(result, value_and_gradients(partial(call, TWINS, s=s), exact(inputs)))
+        assert backends == [name, name]
+
+
 def test_export_keeps_our_operators_and_their_gradients():
     class Model(torch.nn.Module):
         def forward(self, x, weight, target):
@@ -194,4 +223,4 @@ def test_opcheck_passes_on_every_registered_operator():
         args = [
             a.detach().requires_grad_(a.requires_grad) if torch.is_tensor(a) else a for a in args
         ]
-        torch.library.opcheck(op, tuple(args))
+        assert passes_opcheck(op, *args)

@@ -1,6 +1,11 @@
 """`kernels.define`, as a reader uses it."""
 
+import copy
 import inspect
+import pickle
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,6 +31,10 @@ if "triton" in BACKENDS:
     @triton.jit
     def blend_backward(grad, x, y, share):
         return grad * (2 * share * x + y), grad * x
+
+    @triton.jit
+    def one_gradient(grad, x, y, share):
+        return grad * x
 
     TRITON = blend, blend_backward
 
@@ -90,6 +99,43 @@ def test_defining_a_name_again_replaces_nothing():
             close([op(x, x), compiled(x, x)], [reference(x, sign * x)] * 2)
         with pytest.raises(SyntaxError, match="undeclared_name"):
             define(metal=METAL.replace("x * y", "undeclared_name"))(x, x)
+
+
+MIX = define()  # The variable need not have the op's name.
+
+
+def test_a_module_that_holds_an_op_is_pickled_and_copied():
+    module = torch.nn.Identity()
+    module.op = MIX
+    assert copy.deepcopy(module).op is MIX and pickle.loads(pickle.dumps(module)).op is MIX
+    script = "import pickle, sys; print(pickle.load(sys.stdin.buffer).op)"
+    options = {"input": pickle.dumps(module), "cwd": Path(__file__).parent}
+    assert b"<op blend>" in subprocess.check_output([sys.executable, "-c", script], **options)
+    with pytest.raises(pickle.PicklingError, match="assign it to a variable at the top level"):
+        pickle.dumps(define())
+
+
+@pytest.mark.usefixtures("backend")
+def test_a_backward_that_returns_one_gradient_for_two_inputs():
+    metal = METAL.replace("float2 ", "float ").replace("float2(grad * (2 * share * x + y), ", "(")
+    op = define(metal=metal, triton=TRITON and (blend, one_gradient))
+    x, y = randn(5).requires_grad_(), randn(5, seed=1).requires_grad_()
+    with pytest.raises(Exception, match="one gradient for each input"):
+        op(x, y).sum().backward()
+
+
+@pytest.mark.skipif("metal" not in BACKENDS, reason="needs Metal")
+@pytest.mark.parametrize("name", ["name", "op", "function"])
+@pytest.mark.parametrize("scalar", ["backend", "args", "self", "name"])
+def test_names_that_python_or_the_package_uses(name, scalar):
+    op = define(name, metal=METAL.replace("blend", name), triton=None, scalars={scalar: 0.5})
+    torch.compiler.reset()
+    function = torch.compile(
+        lambda x: op(x, x, **{scalar: 2.0}), fullgraph=True, backend="aot_eager"
+    )
+    with kernels.backend("metal"):
+        x = randn(5)
+        close([function(x), op(x, x, **{scalar: 2.0})], [reference(x, x, 2)] * 2)
 
 
 @pytest.mark.parametrize(

@@ -130,8 +130,7 @@ def test_activation_checkpointing(kind, inside):
     if not inside:
         y.backward(incoming)
     close((y, x.grad), (layers(x), *torch.autograd.grad(layers(x), x, incoming)))
-    # The reentrant kind builds a new graph as it recomputes, and does so with PyTorch's ops.
-    assert calls.ours["silu"] == (1 if "reentrant" in kind else 2)
+    assert calls.ours["silu"] == (3 if kind == "nested_reentrant" else 2)
 
 
 def test_a_block_inside_a_checkpoint_or_round_its_backward():
@@ -202,11 +201,13 @@ def test_mobilenet(autocast):
     models = pytest.importorskip("torchvision.models")
     torch.manual_seed(0)
     # On batch statistics, an untrained network amplifies rounding until no two runs compare.
-    model = models.mobilenet_v3_small(num_classes=10).eval().to(memory_format=torch.channels_last)
+    # On MPS, some releases get batch norm's gradient wrong in channels_last (pytorch#175189).
+    layout = torch.contiguous_format if kernels.device().type == "mps" else torch.channels_last
+    model = models.mobilenet_v3_small(num_classes=10).eval().to(memory_format=layout)
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):
             nn.init.uniform_(module.bias, -2, 2)
-    images = torch.randn(2, 3, 32, 32).contiguous(memory_format=torch.channels_last)
+    images = torch.randn(2, 3, 32, 32).contiguous(memory_format=layout)
 
     def loss_of(model):
         logits = model(images.to(next(model.parameters())))

@@ -8,7 +8,7 @@ from types import ModuleType
 import pytest
 import torch
 from torch.autograd import forward_ad
-from torch.utils.checkpoint import checkpoint
+from torch.utils import checkpoint as checkpointing
 from torch.utils.flop_counter import FlopCounterMode
 
 import op_by_op as kernels
@@ -222,16 +222,19 @@ def test_memory_formats():
         assert private.suggest_memory_format(x[..., ::2]) == layout
 
 
-def test_a_checkpoint_recomputes_with_its_frames_function():
-    def function(x):
-        if (frame := private.checkpoint_frame()) is not None:
-            recompute = frame.recompute_fn
-            frame.recompute_fn = lambda *args, **kw: seen.append(True) or recompute(*args, **kw)
-        return x.sin()
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpoint_recomputes_with_the_wrapped_function(monkeypatch, reentrant):
+    def wrap(function):
+        return lambda *args, **kwargs: seen.append(True) or function(*args, **kwargs)
 
-    assert private.checkpoint_frame() is None
+    frame, function = checkpointing._CheckpointFrame, checkpointing.CheckpointFunction
+    for owner, name in [(frame, "__init__"), (function, "forward")]:
+        monkeypatch.setattr(owner, name, vars(owner)[name])  # To be put back afterwards.
+    private.wrap_recomputations(wrap)
     seen, x = [], torch.ones(2, requires_grad=True)
-    checkpoint(function, x, use_reentrant=False).sum().backward()
+    y = checkpointing.checkpoint(torch.sin, x, use_reentrant=reentrant)
+    assert seen == []
+    y.sum().backward()
     assert seen == [True]
 
 
@@ -250,15 +253,17 @@ def test_dynamo_skips_a_function_and_all_that_it_calls():
     assert len(graphs) == 1
 
 
-def test_a_guarded_scalar_is_compiled_in():
-    def compiler(graph, inputs):
-        counts.append(len(inputs))
-        return graph
+def test_a_python_float_is_compiled_in_and_one_from_a_size_is_not():
+    @torch.compiler.allow_in_graph
+    def scaled(x, by_value, by_size):
+        numbers = [private.specialize_float(by_value), private.specialize_float(by_size)]
+        seen.add((isinstance(x, private.FakeTensor), *map(type, numbers)))
+        return x * numbers[0] * numbers[1]
 
-    counts, x = [], torch.ones(())
-    scale = torch.compile(lambda x, s: x * private.guard_scalar(s), dynamic=True, backend=compiler)
-    assert [scale(x, s).item() for s in (0.5, 0.25, 0.5)] == [0.5, 0.25, 0.5]
-    assert len(counts) == 2
+    seen = set()
+    function = torch.compile(lambda x, s: scaled(x, s, 1 / len(x)), dynamic=True, backend="eager")
+    assert [function(torch.ones(n), s)[0] for n, s in [(2, 0.5), (4, 0.25)]] == [1 / 4, 1 / 16]
+    assert seen == {(True, float, torch.SymFloat), (False, float, float)}
 
 
 def test_inductors_processes():

@@ -15,6 +15,7 @@ from ..runtime.destinations import invoke
 from ..runtime.public import public
 from ..runtime.registration import qualified
 from .functions import Function, Prepare
+from .handles import by_name
 from .ops import INPUTS, Formula, differentiable_op
 
 _TAKEN = (*INPUTS, "inplace", "out")  # The parameters that an op may have anyway.
@@ -41,7 +42,8 @@ def define(
 
     The result is called as `op(*tensors, *scalars, inplace=False, out=None)`, with scalars by
     position or by name. It takes any layout, broadcasts and promotes, and works with autograd,
-    `torch.func` and `torch.compile`.
+    `torch.func` and `torch.compile`. Like a function, it is pickled by name, so for that it has to
+    be a module-level variable.
 
     Args:
         name: The op's name, and that of its forward function in Metal.
@@ -57,7 +59,7 @@ def define(
         backward: The backward function's name, if it is not `name_backward`.
         dtypes: The real dtypes that the op takes. By default, the four floating ones.
     """
-    return _define(
+    op = _define(
         name,
         None,
         triton,
@@ -70,6 +72,7 @@ def define(
         backward,
         dtypes,
     )
+    return public(op, present=by_name)
 
 
 def define_in(
@@ -77,7 +80,7 @@ def define_in(
 ) -> Callable[..., torch.Tensor]:
     """Call `define` on a family's kernel.py and kernel.metal. `operator` is `name` by default."""
     sources = triton_backend.load(package, "kernel"), metal_backend.read(package, "kernel.metal")
-    return _define(name, operator or name, *sources, **options)
+    return public(_define(name, operator or name, *sources, **options))
 
 
 def _define(
@@ -151,7 +154,7 @@ def _define(
 
     op.__name__ = op.__qualname__ = name
     op.__signature__ = signature  # type: ignore[attr-defined]
-    return public(op)
+    return op
 
 
 def _formula(name: str, derivative: Callable[..., Any] | None, inputs: int) -> Formula:

@@ -13,6 +13,7 @@ from ..runtime.derivatives import pull_back
 from ..runtime.op import Op, named_op
 from ..runtime.saved import Saved
 from ..runtime.schema import Scalar
+from ..runtime.sharding import broadcasting
 from ..runtime.strides import Tensors, broadcast_shape, empty_result
 from . import launches
 from .functions import Function
@@ -42,6 +43,7 @@ def forward_op(function: Function, operator_name: str, inputs: int) -> Op:
         return forward(*aligned(args[:inputs], has_batch), *args[inputs:])
 
     forward.definition.vmap = vmap
+    forward.definition.sharding = lambda *args: broadcasting(args[:inputs])
     return forward
 
 

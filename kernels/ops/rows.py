@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from torch import Tensor
@@ -25,22 +25,22 @@ class Rows:
     interleaved: bool  # Whether neighbours in memory belong to different rows.
     peelable: bool  # Whether rows are contiguous, and misaligned in the same way in every tensor.
 
-    @cached_property
+    @property
     def count(self) -> int:
         return math.prod(self.row_sizes)
 
-    @cached_property
+    @property
     def length(self) -> int:
         return math.prod(self.column_sizes)
 
-    @cached_property
+    @property
     def shape(self) -> tuple[Any, ...]:
         """The `shape` argument of a Triton kernel."""
         if len(self.column_sizes) > 1 and self.length >= 2**32:
             raise RuntimeError("a row of 2^32 elements or more must be contiguous")
         return self.row_sizes, self.column_sizes, triton.constant(self.alignment)
 
-    @cached_property
+    @property
     def layouts(self) -> list[list[int]]:
         """Each tensor's `layout` argument of a Metal kernel."""
         metal.refuse_too_many(self.count * self.length)

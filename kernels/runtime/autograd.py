@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from . import batching, derivatives, private
+from . import batching, derivatives, private, sharding
 from .definition import Call
 from .launching import run
 from .saved import Record
 from .strides import Tensors
+
+_USUAL = frozenset({torch.Tensor, torch.nn.Parameter, type(None)})
 
 
 def needs_graph(tensors: Tensors) -> bool:
@@ -35,11 +37,16 @@ def is_watched(tensors: Tensors) -> bool:
 
 def apply(call: Call, tensors: Tensors) -> Tensors:
     """Run a call under whatever differentiation or transform is active, and list its outputs."""
+    for tensor in tensors:
+        if type(tensor) not in _USUAL and sharding.is_distributed(tensor):
+            return sharding.on_shards(apply, call, tensors)
     if call.op.schema.mutated:
         refuse_to_differentiate_a_write(call, tensors)
     if private.in_transform():
         return Transformable.apply(call, *tensors)
-    if call.op.schema.returns and (needs_graph(tensors) or private.in_forward_mode()):
+    wants_derivative = needs_graph(tensors) or private.in_forward_mode()
+    # A trace can save an operator, which has its own gradient, but not an autograd.Function.
+    if wants_derivative and call.op.schema.returns and not private.in_jit_trace():
         return Differentiable.apply(call, *tensors)
     return execute(call, tensors)
 

@@ -1,14 +1,15 @@
 """Which backend runs a call, and on which device."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
 from types import ModuleType
 
 import torch
 
 from ..backends import metal, triton
+from .recomputation import restore_in_checkpoints
 
 BACKENDS: dict[str, ModuleType] = {"triton": triton, "metal": metal}
 
@@ -33,15 +34,22 @@ def available_backends() -> tuple[str, ...]:
 def backend(name: str) -> Iterator[None]:
     """Run this thread's ops on the backend `name`, "triton" or "metal", inside a `with` block.
 
-    Without it, the tensor's device decides. Backward always runs on the backend that ran forward,
-    also after the block has ended.
+    Without it, the tensor's device decides. Backward, and the recomputation of a checkpoint, run
+    on the backend that ran forward, also after the block has ended.
     """
     if name not in BACKENDS:
         raise ValueError(f"unknown backend {name!r}: choose one of {', '.join(BACKENDS)}")
     if reason := BACKENDS[name].missing():
         raise RuntimeError(f"the {name} backend cannot run here: {reason}")
+    if not torch.compiler.is_compiling():
+        restore_in_checkpoints(present_choice)
     with choosing(name):
         yield
+
+
+def present_choice() -> Callable[[], AbstractContextManager[None]]:
+    """Return a way to make this thread's present choice again."""
+    return partial(choosing, chosen.name)
 
 
 @contextmanager

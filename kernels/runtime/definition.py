@@ -34,6 +34,7 @@ class Definition:
     formula: Rule | None = None
     jvp: Rule | None = None
     vmap: Rule | None = None
+    sharding: Rule | None = None  # Labels the dimensions, for DTensors: see sharding.py.
 
 
 @dataclass(slots=True)

@@ -1,6 +1,7 @@
 """An op's derivatives: from its `backward`, from its `formula`, and forward mode from either."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ def gradients(record: Record, saved: Saved, needs: Sequence[bool], grads: Tensor
     """Return each input tensor's gradient, given those of the differentiable outputs."""
     op = record.call.op
     # Autocast has had its say in forward, and the dtypes here must not depend on the caller's.
-    with private.without_autocast():
+    with _without_autocast(grads):
         if op.backward is None:
             return _from_formula(record, saved, needs, grads)
         if op.materialize:
@@ -31,6 +32,14 @@ def gradients(record: Record, saved: Saved, needs: Sequence[bool], grads: Tensor
     if all(needs):
         return results
     return [result if needed else None for result, needed in zip(results, needs, strict=True)]
+
+
+def _without_autocast(grads: Tensors) -> AbstractContextManager[Any]:
+    """Compiled autograd has Dynamo trace backward, and Dynamo knows only the slower, public way."""
+    if not torch.compiler.is_dynamo_compiling():
+        return private.without_autocast()
+    kind = next(grad.device.type for grad in grads if grad is not None)
+    return torch.autocast(kind, enabled=False)
 
 
 def _listed(call: Call, returned: Any) -> Tensors:

@@ -13,7 +13,13 @@ from . import autograd, private
 from .definition import Call, allocate, refuse_mixed_devices
 from .launching import run
 from .op import Op, prepare
-from .overlap import refuse_overlap, refuse_self_overlap, refuse_unwritable, same_storage
+from .overlap import (
+    refuse_freed,
+    refuse_overlap,
+    refuse_self_overlap,
+    refuse_unwritable,
+    same_storage,
+)
 from .schema import Scalar
 from .strides import Tensors
 
@@ -76,7 +82,9 @@ class InPlace(torch.autograd.Function):
     def backward(ctx: Any, *grads: Any) -> Any:
         needs = ctx.needs_input_grad[:1] + ctx.needs_input_grad[4:]
         first, *others = autograd.gradients(ctx, needs, grads)
-        return first, None, None, None, *others
+        # The gradient of the old values goes to `target`. Compiled autograd cannot add None to it.
+        adds = torch.compiler.is_dynamo_compiling() and ctx.needs_input_grad[3]
+        return first, None, None, torch.zeros_like(grads[0]) if adds else None, *others
 
 
 def _into(call: Call, tensors: Tensors, out: Tensor) -> Tensor:
@@ -172,6 +180,7 @@ def _check_destination(destination: Tensor, sources: Tensors) -> None:
     refuse_unwritable(destination)
     for source in sources:
         if source is not None:
+            refuse_freed(source)
             refuse_overlap(destination, source)
 
 

@@ -14,7 +14,7 @@ from ..backends.triton.replay import Ambiguous, Recording, listening
 from . import private
 from .choice import BACKENDS
 from .definition import Call, allocate
-from .overlap import refuse_overlap, refuse_unwritable
+from .overlap import refuse_freed, refuse_overlap, refuse_unwritable
 from .strides import Tensors
 
 
@@ -38,6 +38,8 @@ def run(call: Call, tensors: Tensors, outputs: Tensors | None = None) -> Tensors
     # repr tells 0.0 from -0.0, finds one NaN equal to another, and makes a list hashable.
     scalars = repr([call.args[k] for k, _ in op.schema.scalars])
     key = (op, scalars, triton.gpu(), *map(signature, tensors), *map(signature, outputs or ()))
+    # A storage that has been freed since makes another key, so that `_launch` looks at it.
+    key += tuple([t.untyped_storage().nbytes() for t in tensors if t is not None])
     repeat = REPEATS.get(key)
     if repeat is None:
         if key in REPEATS:
@@ -89,6 +91,9 @@ def _launch(call: Call, tensors: Tensors, outputs: Tensors | None) -> Tensors:
             f"{op.name} has no {call.backend} kernel: define one, or choose the other backend "
             "with kernels.backend(...)"
         )
+    for tensor in tensors:
+        if tensor is not None:
+            refuse_freed(tensor)
     written = _written(call, tensors) if schema.mutated else []
     if outputs is None:
         outputs = allocate(call, tensors)

@@ -61,8 +61,8 @@ def op(
     but a list of tensors may be `| None`. The result is a `Tensor`, a tuple or a list of them, or
     `None`. A member of a tuple may be `| None` too, and each output needs memory of its own. The
     function also runs on fake tensors, so it must not read a tensor's values. Under
-    `torch.compile` an `int` may vary from call to call, but any other scalar is compiled in: pass
-    a number that keeps changing, such as a learning rate, as a tensor.
+    `torch.compile` an `int`, or a number worked out from sizes, may vary from call to call. Any
+    other scalar is compiled in: pass one that keeps changing, such as a learning rate, as a tensor.
 
     Decorators on the result add the other parts. In them, `args` are all the op's arguments, by
     position, and `out` is what the function returned. A launch has no `out` if that is `None`.

@@ -1,5 +1,6 @@
-"""Refuse destinations that a kernel must not write to, or on which it would race with itself."""
+"""Refuse memory that a kernel must not touch, or on which it would race with itself."""
 
+from operator import mul
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,8 +11,22 @@ from .private import is_zero_tensor
 _ADVICE = "Please clone() the tensor before performing the operation."
 
 
+def refuse_freed(tensor: torch.Tensor) -> None:
+    """Raise if a real tensor reaches past the end of its storage."""
+    if not tensor.numel() or is_zero_tensor(tensor):
+        return
+    last = tensor.storage_offset() + sum(map(mul, tensor.shape, tensor.stride()))
+    needed = (last - sum(tensor.stride()) + 1) * tensor.itemsize
+    if (held := tensor.untyped_storage().nbytes()) < needed:
+        raise RuntimeError(
+            f"a tensor of shape {list(tensor.shape)} needs {needed} bytes, but its storage has "
+            f"{held}. It was freed or resized, as FSDP does to a parameter between its uses."
+        )
+
+
 def refuse_unwritable(destination: torch.Tensor) -> None:
     """Raise if PyTorch's own ops would refuse to write to this real tensor."""
+    refuse_freed(destination)
     refuse_self_overlap(destination)
     if is_zero_tensor(destination):
         raise RuntimeError("ZeroTensors are immutable: clone() this one to write to it")

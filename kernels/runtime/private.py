@@ -4,7 +4,6 @@ A release of PyTorch may change any of them. tests/test_private_apis.py tries ea
 if another module reaches for one.
 """
 
-import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, TypeVar
@@ -13,8 +12,10 @@ import torch
 from torch._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._prims_common import suggest_memory_format as suggest_memory_format
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch.autograd import forward_ad
 from torch.fx.experimental import symbolic_shapes
+from torch.utils import checkpoint
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -68,12 +69,21 @@ def is_ordinary_view(view: torch.Tensor) -> bool:
     return autograd._get_creation_meta(view) == autograd.CreationMeta.DEFAULT
 
 
-def checkpoint_frame() -> Any:
-    """Return the state of the innermost non-reentrant checkpoint, with its `recompute_fn`."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    if not hooks or "_checkpoint_hook" not in getattr(hooks[0], "__qualname__", ""):
-        return None
-    return inspect.getclosurevars(hooks[0]).nonlocals["frame"]
+def wrap_recomputations(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """From now on, a checkpoint calls `wrap(function)` as it begins, and recomputes with that."""
+    begin, forward = checkpoint._CheckpointFrame.__init__, checkpoint.CheckpointFunction.forward
+
+    def begin_non_reentrant(frame: Any, *args: Any, **kwargs: Any) -> None:
+        begin(frame, *args, **kwargs)
+        frame.recompute_fn = wrap(frame.recompute_fn)
+
+    def forward_reentrant(ctx: Any, *args: Any) -> Any:
+        outputs = forward(ctx, *args)
+        ctx.run_function = wrap(ctx.run_function)
+        return outputs
+
+    checkpoint._CheckpointFrame.__init__ = begin_non_reentrant  # type: ignore[assignment]
+    checkpoint.CheckpointFunction.forward = staticmethod(forward_reentrant)  # type: ignore[assignment]
 
 
 def specialize_float(value: Any) -> Any:

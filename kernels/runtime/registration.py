@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..backends import triton
 from . import autograd, private
 from .choice import BACKENDS
 from .definition import Call, Definition, allocate
@@ -31,7 +32,8 @@ def register(op: Definition, name: str) -> None:
         # The new name is random, so that a stored graph cannot meet another kernel under it.
         name = f"{name}_{secrets.token_hex(4)}"
     _taken.add(name)
-    for backend in BACKENDS:
+    # A loaded TorchScript file takes the first overload that fits, so the usable one comes first.
+    for backend in BACKENDS if triton.INSTALLED else reversed(BACKENDS):
         op.operators[backend] = _register_overload(op, name, backend)
 
 

@@ -21,7 +21,7 @@ for rows, n in [(3, 50), (3, 150)]:
 
     tensors, strides = (x, y, stats, weight, bias), (matrix, matrix, per_row, *[per_column] * 2)
     if n <= BLOCK:
-        kernel.norm_fits[(rows,)](*tensors, shape, *strides, EPS, **tile)
+        kernel.norm_fits[(rows,)](tensors, shape, strides, EPS, **tile)
     else:
         kernel.norm_loop[(rows,)](
             *tensors, None, shape, *strides, EPS, n, SPLITS=1, STAGES=1, **tile

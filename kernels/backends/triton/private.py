@@ -4,6 +4,7 @@ A release of Triton may change any of them. tests/test_private_apis.py tries eac
 if another module reaches for one.
 """
 
+import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -25,6 +26,12 @@ Builder = interpreter.InterpreterBuilder
 
 # The interpreter keeps the current program in globals and patches triton.language while it runs.
 _one_at_a_time = threading.RLock()
+# A fork waits its turn, or the child would inherit those patches and a lock that nobody releases.
+os.register_at_fork(
+    before=_one_at_a_time.acquire,
+    after_in_parent=_one_at_a_time.release,
+    after_in_child=_one_at_a_time.release,
+)
 
 _plain_run, _plain_splat, _plain_cast = JITFunction.run, Builder.create_splat, Builder.cast_impl
 _plain_patch_tensor = interpreter._patch_lang_tensor

@@ -32,8 +32,16 @@ def source(function: Function, layout: Layout, reduction: Literal["total", "summ
             f"typedef {value} Value;",
             f"typedef {'long' if value == 'long' else 'float'} Scalar;",
             f"#define CALL(x, s) {result}(::{function.name}({', '.join(arguments)}))",
+            *([_must_return(function, inputs, result)] if outputs > 1 else []),
             read(__package__, "access.metal"),
             read(__package__, "traversals.metal"),
             *([read(__package__, f"{reduction}.metal")] if reduction else dense),
         ]
     )
+
+
+def _must_return(function: Function, inputs: int, vector: str) -> str:
+    """Refuse a backward function that returns one float, which a vector would quietly repeat."""
+    call = f"::{function.name}({', '.join(['Value()'] * inputs + ['Scalar()'] * function.scalars)})"
+    advice = f"{function.name} must return a {vector}, with one gradient for each input"
+    return f'static_assert(is_same_v<decltype({call}), {vector}>, "{advice}");'

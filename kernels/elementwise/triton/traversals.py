@@ -34,6 +34,11 @@ def evaluate(
     results = FUNCTION(*values, *scalars)
     if len(pointers) == PLAN.inputs + 1:
         results = (results,)
+    else:
+        tl.static_assert(
+            not isinstance(results, tl.tensor) and len(results) == len(pointers) - PLAN.inputs,
+            "a backward function must return a tuple, with one gradient for each input",
+        )
     return results
 
 

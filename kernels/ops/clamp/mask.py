@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ...backends import metal, triton
 from ...runtime.op import op
-from ...runtime.private import is_zero_tensor
+from ...runtime.private import in_jit_trace, is_zero_tensor
 from ...runtime.saved import Saved
+from ...runtime.sharding import broadcasting
 from ...runtime.strides import dense_strides, stride_order
 from ..copy.op import launch_copy
 from .bounds import kernel_bounds
@@ -20,7 +21,7 @@ _METAL = metal.read(__package__, "kernel.metal") + metal.read(__package__, "mask
 
 def dense_order(input: Tensor) -> list[int] | None:
     """Return the input's dimensions, fastest first, if it fills its memory without gaps."""
-    if input.is_neg() or is_zero_tensor(input):
+    if input.is_neg() or is_zero_tensor(input) or in_jit_trace():  # A trace fits any layout.
         return None
     if input.is_contiguous():
         return list(reversed(range(input.dim())))
@@ -102,5 +103,6 @@ clamp_mask.backward(_through_mask)
 clamp_mask_backward.save(lambda out, grad, mask, order: {"mask": mask})
 clamp_mask_backward.backward(lambda saved, grad: (_through_mask(saved, grad), None))
 clamp_mask.definition.jvp = clamp_mask_backward.definition.jvp = _through_mask
+clamp_mask.definition.sharding = lambda input, *_: broadcasting([input])
 clamp_mask_backward.definition.lazy_bits = True  # `_in_order` applies a neg bit as it copies.
 clamp_mask.definition.replayable = clamp_mask_backward.definition.replayable = True

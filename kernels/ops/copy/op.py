@@ -16,6 +16,7 @@ from ...runtime.op import op
 from ...runtime.private import in_transform
 from ...runtime.public import public
 from ...runtime.saved import Saved
+from ...runtime.sharding import broadcasting
 from ...runtime.strides import Tensors, broadcast_shape, dense_strides, empty_result, stride_order
 
 _COPY = function_in(__package__, "copy")
@@ -58,6 +59,7 @@ convert.save(lambda *args: {})
 convert.backward(lambda saved, grad: _converted(grad, saved.needs_grad["input"]))
 convert.definition.jvp = lambda saved, tangent: convert(tangent, saved.dtype, saved.order)
 convert.definition.vmap = _convert_batch
+convert.definition.sharding = lambda input, *_: broadcasting([input])
 
 
 def _converted(grad: Tensor, dtype: torch.dtype) -> Tensor:
@@ -108,6 +110,7 @@ def _copy_tangent(saved: Saved, of_dst: Any, of_src: Any) -> Tensor | None:
 
 
 copy_as.definition.jvp = _copy_tangent
+copy_as.definition.sharding = lambda dst, src: broadcasting([dst, src])
 
 
 @public

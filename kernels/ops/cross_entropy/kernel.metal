@@ -92,6 +92,16 @@ kernel void cross_entropy_partials(INPUTS, device Running* partials,
   if (id == 0) partials[group] = all;
 }
 
+// The loss as its definition has it, from one more pass over the row.
+inline float term_by_term(INPUTS, uint row, Running all) {
+  float loss = 0.0f;
+  for (uint column = 0; column < problem.n; column++) {
+    Class c = load_class(PASS_INPUTS, row, column);
+    loss += c.weight * c.p * (all.m - c.x + precise::log(all.l));
+  }
+  return loss;
+}
+
 // Store each row's loss, or with `reduce` this threadgroup's sums of the losses and their weights.
 // The logits are read once: here, by `width` threads a row, or by cross_entropy_partials.
 kernel void cross_entropy_rows(INPUTS, device Loss* losses, device float2* sums, device float* stats,
@@ -116,6 +126,8 @@ kernel void cross_entropy_rows(INPUTS, device Loss* losses, device float2* sums,
   if (exists && lane == 0) {
     row_weight = 1.0f;
     if (!INDEXED || smoothing > 0.0f) loss = all.distance + all.q_sum * precise::log(all.l);
+    // An infinite q makes one of those two parts inf * 0, where their sum need not be NaN.
+    if (isinf(all.q_sum)) loss = term_by_term(PASS_INPUTS, row, all);
     if (INDEXED) {
       // A kernel cannot raise, so an index out of range makes its row NaN.
       long index = long(target[row_offset(row, target_layout)]);

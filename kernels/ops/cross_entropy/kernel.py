@@ -135,6 +135,20 @@ def combine_chunks(partial, exists):
 
 
 @triton.jit
+def term_by_term(inputs, shape, strides, row, exists, smoothing, m, log_l, BLOCK: tl.constexpr):
+    """Return the loss as its definition has it, from one more pass over the row."""
+    loss, n = tl.zeros_like(m), row_length(shape)
+    for start in range(0, n, BLOCK):
+        column = start + tl.arange(0, BLOCK)[None, :]
+        x, weight, p = load_block(
+            inputs, shape, strides, row, exists, column, column < n, smoothing, False
+        )
+        terms = tl.where(column < n, weight * p * (m - x + log_l), 0)
+        loss += tl.sum(terms, axis=1, keep_dims=True)
+    return loss
+
+
+@triton.jit
 def cross_entropy_rows(
     inputs, losses_ptr, stats_ptr, partials_ptr, shape, strides, losses_strides, stats_strides,
     smoothing: tl.float64, ignore_index, chunk, splits,
@@ -165,6 +179,14 @@ def cross_entropy_rows(
         m, l, q_sum, distance = combine_chunks(partial, row_exists & (split < splits))
 
     loss = distance + q_sum * tl.log(l) if SPREAD else tl.zeros((ROWS, 1), FLOAT)
+    if SPREAD and (not INDEXED or inputs[2] is not None):
+        # An infinite q makes one of those two parts inf * 0, where their sum need not be NaN.
+        infinite = row_exists & (tl.abs(q_sum) == float("inf"))
+        if tl.max(infinite.to(tl.int32)) > 0:
+            again = term_by_term(
+                inputs, shape, strides, row, infinite, smoothing, m, tl.log(l), BLOCK
+            )
+            loss = tl.where(infinite, again, loss)
     if INDEXED:
         # A kernel cannot raise, so an index out of range makes its row NaN.
         weight = tl.where(valid, weight, float("nan"))

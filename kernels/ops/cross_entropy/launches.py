@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
@@ -152,7 +153,7 @@ def metal_forward(
     if _no_rows(x, loss, divisor):
         return
     rows, places = _rows((x, target, weight), (loss, stats))
-    layouts, threads = [rows.layouts[k] for k in places], for_metal(rows.count, rows.length)
+    layouts, threads = itemgetter(*places)(rows.layouts), for_metal(rows.count, rows.length)
     library, inputs = _metal_inputs(
         (x, target, weight), rows, layouts, loss, smoothing, ignore_index
     )
@@ -197,7 +198,7 @@ def metal_backward(
         dweight.zero_()
         return
     rows, places = _rows((x, target, weight), (grad, stats), (dx, dtarget))
-    layouts = [rows.layouts[k] for k in places]
+    layouts = itemgetter(*places)(rows.layouts)
     library, inputs = _metal_inputs(
         (x, target, weight), rows, layouts, grad, smoothing, ignore_index
     )

@@ -1,12 +1,15 @@
 """cross_entropy: its signature and checks."""
 
+import math
 import operator
 import warnings
+from typing import Any
 
 import torch
 
-from ...runtime.arguments import FLOATS, autocasts_to_float32, dtype_of, number, symbolic
+from ...runtime.arguments import FLOATS, autocasts_to_float32, dtype_of, number, symbolic, widened
 from ...runtime.public import public
+from ...runtime.sharding import is_distributed
 from .operators import cross_entropy_forward
 
 _NAME = "cross_entropy"
@@ -56,11 +59,26 @@ def cross_entropy(
 
     if not batched:
         input, target = input[None], target.view(1) if indices else target[None]
-    if input.shape[1] == 0 and input.shape[0] != 0:
+    if indices and input.shape[1] == 0 and input.shape[0] != 0:
         raise RuntimeError("cross_entropy: the input has no classes")
+    if reduction == "mean" and is_distributed(input):
+        # The ranks count different numbers of rows, so a mean of their means would be wrong.
+        options = smoothing, ignore_index, "sum", widened(dtype)
+        total = cross_entropy_forward(input, target, weight, *options)[0]
+        return (total / _divisor(target, weight, ignore_index)).to(dtype)
     options = smoothing, ignore_index, reduction, dtype
     loss = cross_entropy_forward(input, target, weight, *options)[0]
     return loss if batched or reduction != "none" else loss[0]
+
+
+def _divisor(target: torch.Tensor, weight: torch.Tensor | None, ignore_index: int) -> Any:
+    """Return what a mean divides by, in PyTorch's ops, which add it up across ranks."""
+    if target.is_floating_point():
+        return target.shape[0] * math.prod(target.shape[2:]) if target.shape[1] else 0
+    counted = target.long() != ignore_index
+    if weight is None:
+        return counted.sum()
+    return (weight[target.long() * counted] * counted).sum(dtype=widened(weight.dtype))
 
 
 def _check_indices(input: torch.Tensor, target: torch.Tensor) -> None:

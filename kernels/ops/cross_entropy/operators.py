@@ -9,6 +9,7 @@ from torch import Tensor
 from ...runtime.arguments import symbolic, widened
 from ...runtime.op import op
 from ...runtime.saved import Saved
+from ...runtime.sharding import Labelling
 from ...runtime.strides import Tensors, empty_result
 from . import launches
 
@@ -34,6 +35,22 @@ def cross_entropy_forward(
     )
 
 
+def _sharding(
+    x: Tensor,
+    target: Tensor,
+    weight: Any,
+    smoothing: float,
+    ignore_index: int,
+    reduction: str,
+    *_: Any,
+) -> Labelling:
+    rows = [0, *range(2, x.dim())]
+    of_x = [0, None, *rows[1:]]
+    of_target = of_x if target.is_floating_point() else rows
+    return [of_x, of_target, [None]], rows if reduction == "none" else ()
+
+
+cross_entropy_forward.definition.sharding = _sharding
 cross_entropy_forward.triton(launches.triton_forward)
 cross_entropy_forward.metal(launches.metal_forward)
 cross_entropy_forward.definition.replayable = True

@@ -11,6 +11,7 @@ from ...runtime.arguments import FLOATS, dtype_of, from_the_end
 from ...runtime.op import op
 from ...runtime.public import public
 from ...runtime.saved import Saved
+from ...runtime.sharding import broadcasting
 from ...runtime.strides import dense_strides, empty_result, stride_order
 
 _FORWARD, _BACKWARD = function_in(__package__, "glu"), function_in(__package__, "glu_backward")
@@ -29,6 +30,9 @@ def glu_forward(input: Tensor, dim: int) -> Tensor:
     return input.new_empty_strided(
         shape, dense_strides(shape, stride_order(shape, [input.stride()]))
     )
+
+
+glu_forward.definition.sharding = lambda input, dim: broadcasting([input], whole=[dim])
 
 
 @launches.on_each_backend(glu_forward, _FORWARD)

@@ -10,11 +10,12 @@ from torch import Tensor
 from ...elementwise import launches
 from ...elementwise.functions import function_in
 from ...elementwise.ops import empty_gradients
-from ...runtime.arguments import FLOATS, autocasts_to_float32, dtype_of, number, symbolic
+from ...runtime.arguments import FLOATS, autocasts_to_float32, dtype_of, number, symbolic, widened
 from ...runtime.destinations import invoke
 from ...runtime.op import op
 from ...runtime.public import public
 from ...runtime.saved import Saved
+from ...runtime.sharding import Labelling, broadcasting, is_distributed
 from ...runtime.strides import Tensors, broadcast_shape, empty_result
 
 _FORWARD = function_in(__package__, "huber", scalars=1)
@@ -36,6 +37,16 @@ def huber_forward(
     if reduction != "none":
         return input.new_empty((), dtype=result_dtype)
     return empty_result(broadcast_shape((input, target, weight)), [input], result_dtype)
+
+
+def _sharding(
+    input: Tensor, target: Tensor, weight: Any, delta: float, reduction: str, *_: Any
+) -> Labelling:
+    labels, of_losses = broadcasting((input, target, weight))
+    return labels, of_losses if reduction == "none" else ()
+
+
+huber_forward.definition.sharding = _sharding
 
 
 @launches.on_each_backend(huber_forward, _FORWARD)
@@ -138,6 +149,11 @@ def huber_loss(
         )
 
     dtype = dtype if dtype == result else torch.promote_types(dtype, result)
+    if reduction == "mean" and (is_distributed(input) or is_distributed(target)):
+        # Shards may differ in size, so the ranks add up their losses and divide by the whole count.
+        total = huber_forward(input, target, weight, delta, "sum", dtype, widened(result))
+        mean = (total / _count((input, target), reduction)).to(result)
+        return mean if out is None else out.copy_(mean)
     args = (input, target, weight, delta, reduction, dtype, result)
     if isinstance(out, torch.Tensor) and reduction != "none" and out.numel() == 1:
         invoke(huber_forward, *args, out=out.view(()))

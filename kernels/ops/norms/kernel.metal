@@ -14,17 +14,28 @@ struct Moments {
   float count, mean, correction, m2;
 };
 
-// Forward saves rstd for backward, and with `centre` the mean and its correction after it.
+// A row whose squares overflow is measured again, times this power of two.
+constant constexpr float TINY = 8.27180613e-25f;  // 2^-80
+
+inline float scale_for(Moments row) {
+  return row.m2 < INFINITY ? 1.0f : TINY;
+}
+
+// The statistics of the row times `scale`. Forward saves rstd for backward, with a minus sign if
+// the row was scaled, and with `centre` the mean and its correction after it.
 struct Statistics {
-  float rstd, mean, correction;
+  float rstd, mean, correction, scale;
 };
 
-inline Statistics statistics(Moments row, float eps) {
-  return {1.0f / precise::sqrt(row.m2 / row.count + eps), row.mean, row.correction};
+inline Statistics statistics(Moments row, float scale, float eps) {
+  float variance = row.m2 / row.count + eps * scale * scale;
+  // Scaled twice, eps may underflow, and it is all that a constant row has.
+  float deviation = variance == 0.0f ? scale * precise::sqrt(eps) : precise::sqrt(variance);
+  return {1.0f / deviation, row.mean, row.correction, scale};
 }
 
 inline void save(device float* saved, Statistics stats, bool centre) {
-  saved[0] = stats.rstd;
+  saved[0] = stats.scale < 1.0f ? -stats.rstd : stats.rstd;
   if (centre) {
     saved[1] = stats.mean;
     saved[2] = stats.correction;
@@ -32,11 +43,31 @@ inline void save(device float* saved, Statistics stats, bool centre) {
 }
 
 inline Statistics restore(device const float* saved, bool centre) {
-  return {saved[0], centre ? saved[1] : 0.0f, centre ? saved[2] : 0.0f};
+  return {fabs(saved[0]), centre ? saved[1] : 0.0f, centre ? saved[2] : 0.0f,
+          saved[0] < 0.0f ? TINY : 1.0f};
 }
 
 inline float standardize(float x, Statistics stats) {
-  return (x - stats.mean - stats.correction) * stats.rstd;
+  return (x * stats.scale - stats.mean - stats.correction) * stats.rstd;
+}
+
+// The moments of a row of n values times `scale`, of which this thread holds `held`.
+inline Moments row_moments(thread const float* values, uint held, float scale, float n, bool centre,
+                           uint width, uint id, threadgroup float* scratch) {
+  float sum = 0.0f;
+  for (uint i = 0; i < PER_THREAD && i < held; i++) sum += values[i] * scale;
+  float mean = centre ? row_sum(sum, width, id, scratch) / n : 0.0f;
+
+  // Subtract before squaring, or a large mean would swamp the variance.
+  float deviations = 0.0f, squares = 0.0f;
+  for (uint i = 0; i < PER_THREAD && i < held; i++) {
+    float deviation = values[i] * scale - mean;
+    deviations += deviation;
+    squares += deviation * deviation;
+  }
+  float correction = centre ? row_sum(deviations, width, id, scratch) / n : 0.0f;
+  float m2 = row_sum(squares, width, id, scratch) - n * correction * correction;
+  return {n, mean, correction, m2 < 0.0f ? 0.0f : m2};
 }
 
 // Rows that fit stay in registers from the load to the store. `width` threads share a row, so a
@@ -55,22 +86,17 @@ kernel void norm_fits(device const In* x, device Out* y, device float* saved,
   long x_row = row_offset(row, x_layout), y_row = row_offset(row, y_layout);
 
   float values[PER_THREAD];
-  float sum = 0.0f;
-  for (uint i = 0, column = lane; i < PER_THREAD && column < length; i++, column += width) {
-    values[i] = float(x[x_row + column_offset(column, x_layout)]);
-    sum += values[i];
+  uint held = 0;
+  for (uint column = lane; held < PER_THREAD && column < length; held++, column += width) {
+    values[held] = float(x[x_row + column_offset(column, x_layout)]);
   }
-  float count = float(n), mean = flags.centre ? row_sum(sum, width, id, scratch) / count : 0.0f;
-
-  // Subtract before squaring, or a large mean would swamp the variance.
-  float deviations = 0.0f, squares = 0.0f;
-  for (uint i = 0, column = lane; i < PER_THREAD && column < length; i++, column += width) {
-    deviations += values[i] - mean;
-    squares += (values[i] - mean) * (values[i] - mean);
+  Moments moments = row_moments(values, held, 1.0f, float(n), flags.centre, width, id, scratch);
+  float scale = scale_for(moments);
+  // Threads that wait for each other in a reduction have to take the branch together.
+  if (row_max(float(scale < 1.0f), width <= 32 ? 32 : GROUP, id, scratch) > 0.0f) {
+    moments = row_moments(values, held, scale, float(n), flags.centre, width, id, scratch);
   }
-  float correction = flags.centre ? row_sum(deviations, width, id, scratch) / count : 0.0f;
-  float m2 = row_sum(squares, width, id, scratch) - count * correction * correction;
-  Statistics stats = statistics(Moments{count, mean, correction, m2 < 0.0f ? 0.0f : m2}, eps);
+  Statistics stats = statistics(moments, scale, eps);
   if (lane == 0 && row < rows) save(saved + row_offset(row, saved_layout), stats, flags.centre);
 
   for (uint i = 0, column = lane; i < PER_THREAD && column < length; i++, column += width) {
@@ -104,10 +130,10 @@ inline Moments combine_threads(Moments own, uint id, threadgroup float* scratch)
 
 // The first pass: this thread's part of the columns from `first` up to `last`.
 inline Moments reduce_chunk(device const In* x_row, constant long* x_layout, uint first, uint last,
-                            uint id, bool centre) {
+                            uint id, float scale, bool centre) {
   Moments own = {};
   for (uint column = first + id; column < last; column += GROUP) {
-    float x = float(x_row[column_offset(column, x_layout)]);
+    float x = float(x_row[column_offset(column, x_layout)]) * scale;
     own = combine(own, centre ? Moments{1.0f, x, 0.0f, 0.0f} : Moments{1.0f, 0.0f, 0.0f, x * x});
   }
   return own;
@@ -121,7 +147,8 @@ kernel void norm_partials(device const In* x, device Moments* partials, constant
                           uint id [[thread_position_in_threadgroup]]) {
   threadgroup float scratch[GROUP / 32];
   uint row = group / splits, first = group % splits * chunk, last = min(first + chunk, n);
-  Moments own = reduce_chunk(x + row_offset(row, x_layout), x_layout, first, last, id, flags.centre);
+  x += row_offset(row, x_layout);
+  Moments own = reduce_chunk(x, x_layout, first, last, id, 1.0f, flags.centre);
   Moments all = combine_threads(own, id, scratch);
   if (id == 0) partials[group] = all;
 }
@@ -143,11 +170,16 @@ kernel void norm_loop(device const In* x, device Out* y, device float* saved,
 
   Moments own = {};
   if (splits == 1) {
-    own = reduce_chunk(x, x_layout, first, last, id, flags.centre);
+    own = reduce_chunk(x, x_layout, first, last, id, 1.0f, flags.centre);
   } else {
     for (uint k = id; k < splits; k += GROUP) own = combine(own, partials[row * splits + k]);
   }
-  Statistics stats = statistics(combine_threads(own, id, scratch), eps);
+  Moments moments = combine_threads(own, id, scratch);
+  float scale = scale_for(moments);
+  if (scale < 1.0f) {  // This is rare, so each threadgroup of a split row measures all of it.
+    moments = combine_threads(reduce_chunk(x, x_layout, 0, n, id, scale, flags.centre), id, scratch);
+  }
+  Statistics stats = statistics(moments, scale, eps);
   if (first + id == 0) save(saved + row_offset(row, saved_layout), stats, flags.centre);
 
   for (uint column = first + id; column < last; column += GROUP) {
@@ -168,8 +200,9 @@ inline float weighted(float dy, device const Weight* weight, uint column,
 
 // Remove from h its parts along x_hat and along the constant row, and scale what is left.
 // `sums` holds the row's sums of h and of h * x_hat.
-inline float input_gradient(float rstd, float x_hat, float h, float2 sums, float n, bool centre) {
-  return rstd * (h - (centre ? sums.x / n : 0.0f) - x_hat * (sums.y / n));
+inline float input_gradient(Statistics stats, float x_hat, float h, float2 sums, float n,
+                            bool centre) {
+  return stats.rstd * (h - (centre ? sums.x / n : 0.0f) - x_hat * (sums.y / n)) * stats.scale;
 }
 
 // Rows that fit. Each of `teams` sets of `width` threads takes every teams-th row, and keeps its
@@ -211,7 +244,7 @@ kernel void norm_backward_fits(device const In* x, device const Out* dy, device 
 
     long dx_row = row_offset(row, dx_layout);
     for (uint i = 0, column = lane; i < PER_THREAD && column < length; i++, column += width) {
-      float result = input_gradient(stats.rstd, x_hats[i], hs[i], sums, float(n), flags.centre);
+      float result = input_gradient(stats, x_hats[i], hs[i], sums, float(n), flags.centre);
       dx[dx_row + column_offset(column, dx_layout)] = In(result);
     }
   }
@@ -274,7 +307,7 @@ kernel void norm_backward_columns(device const In* x, device const Out* dy,
     own_dbias += incoming;
     if (flags.wants_dx) {
       float h = weighted(incoming, weight, column, weight_layout, flags.has_weight);
-      float result = input_gradient(stats.rstd, x_hat, h, row_sums[row], float(n), flags.centre);
+      float result = input_gradient(stats, x_hat, h, row_sums[row], float(n), flags.centre);
       dx[row_offset(row, dx_layout) + column_offset(column, dx_layout)] = In(result);
     }
   }

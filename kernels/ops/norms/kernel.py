@@ -4,6 +4,9 @@ A row's moments are (count, mean, correction, m2). The true mean is mean + corre
 finer than one float can hold, and m2 is the sum of the squared deviations from it. Forward saves
 rstd = 1 / sqrt(m2 / n + eps) for backward, and with CENTRE the mean and its correction after it.
 
+A row whose squares overflow is measured again, times a tiny `scale`. Its moments and statistics
+are then those of the scaled row, and its rstd is saved with a minus sign to say so.
+
 A program takes a tile of ROWS rows by BLOCK columns, and computes in FLOAT. helpers.py describes
 `shape` and the strides. The pointer to a tensor that is absent, or not wanted, is None.
 """
@@ -41,17 +44,30 @@ def block_moments(x, mask, count, CENTRE: tl.constexpr):
 
 
 @triton.jit
-def statistics(moments, eps, stats_ptr, stats_strides, row, mask, CENTRE: tl.constexpr):
-    """Return (rstd, mean, correction), and save them where `mask` is true."""
+def scale_if(overflowed, FLOAT: tl.constexpr):
+    """Return 1, or a power of two that makes room for the squares of the largest floats."""
+    tiny: tl.constexpr = 2.0**-600 if tl.float64 == FLOAT else 2.0**-80
+    return tl.where(overflowed, tl.full((), tiny, FLOAT), 1)
+
+
+@triton.jit
+def statistics(moments, scale, eps):
+    """Return (rstd, mean, correction)."""
     count, mean, correction, m2 = moments
-    variance = divide(m2, count) + tl.full((), eps, m2.dtype)
-    rstd = divide(tl.full(m2.shape, 1, m2.dtype), root(variance))
-    saved = stats_ptr + row_offset(row, stats_strides)
-    tl.store(saved, rstd, mask)
+    eps = tl.full((), eps, m2.dtype)
+    variance = divide(m2, count) + eps * scale * scale
+    # Scaled twice, eps may underflow, and it is all that a constant row has.
+    std = tl.where(variance == 0, scale, 1) * root(tl.where(variance == 0, eps, variance))
+    return divide(tl.full(m2.shape, 1, m2.dtype), std), mean, correction
+
+
+@triton.jit
+def save(saved, stats, scale, mask, CENTRE: tl.constexpr):
+    rstd, mean, correction = stats
+    tl.store(saved, tl.where(scale < 1, -rstd, rstd), mask)
     if CENTRE:
         tl.store(saved + 1, mean, mask)
         tl.store(saved + 2, correction, mask)
-    return rstd, mean, correction
 
 
 @triton.jit
@@ -68,19 +84,20 @@ def load_parameter(pointer, column, shape, strides, FLOAT: tl.constexpr):
 
 
 @triton.jit
-def norm_fits(
-    x_ptr, y_ptr, stats_ptr, weight_ptr, bias_ptr, shape,
-    x_strides, y_strides, stats_strides, weight_strides, bias_strides, eps: tl.float64,
+def norm_tile(
+    pointers, shape, strides, eps, scale,
     CENTRE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, FLOAT: tl.constexpr,
 ):  # fmt: skip
-    """Rows that fit in a block stay in registers from the load to the store."""
+    """Normalize this program's rows, which stay in registers from the load to the store."""
+    x_ptr, y_ptr, stats_ptr, weight_ptr, bias_ptr = pointers
+    x_strides, y_strides, stats_strides, weight_strides, bias_strides = strides
     row, row_exists = row_tile(tl.program_id(0), shape, ROWS)
     column, n = tl.arange(0, BLOCK)[None, :], row_length(shape)
     mask = row_exists & (column < n)
-    x = tl.load(x_ptr + offset(row, column, shape, x_strides), mask, other=0).to(FLOAT)
+    x = tl.load(x_ptr + offset(row, column, shape, x_strides), mask, other=0).to(FLOAT) * scale
 
     moments = block_moments(x, mask, n, CENTRE)
-    stats = statistics(moments, eps, stats_ptr, stats_strides, row, row_exists, CENTRE)
+    stats = statistics(moments, scale, eps)
 
     y = normalize(x, stats, CENTRE)
     if weight_ptr is not None:
@@ -88,6 +105,20 @@ def norm_fits(
     if bias_ptr is not None:
         y += load_parameter(bias_ptr, column, shape, bias_strides, FLOAT)
     tl.store(y_ptr + offset(row, column, shape, y_strides), y, mask)
+    save(stats_ptr + row_offset(row, stats_strides), stats, scale, row_exists, CENTRE)
+    return moments[3]
+
+
+@triton.jit
+def norm_fits(
+    pointers, shape, strides, eps: tl.float64,
+    CENTRE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, FLOAT: tl.constexpr,
+):  # fmt: skip
+    """Rows that fit in a block. Starting again after an overflow keeps ordinary rows fast."""
+    m2 = norm_tile(pointers, shape, strides, eps, tl.full((), 1, FLOAT), CENTRE, ROWS, BLOCK, FLOAT)
+    scale = scale_if(~(m2 < float("inf")), FLOAT)
+    if tl.min(scale) < 1:
+        norm_tile(pointers, shape, strides, eps, scale, CENTRE, ROWS, BLOCK, FLOAT)
 
 
 @triton.jit
@@ -108,18 +139,17 @@ def combine(a, b):
 
 @triton.jit
 def reduce_chunk(
-    x_ptr, shape, x_strides, chunk, CENTRE: tl.constexpr,
+    x_ptr, shape, x_strides, first, last, scale, CENTRE: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr, FLOAT: tl.constexpr,
 ):  # fmt: skip
-    """The first pass: return the moments of this program's chunk, which may be the whole row."""
+    """The first pass: return the moments of the columns from `first` up to `last`."""
     row, row_exists = row_tile(tl.program_id(0), shape, ROWS)
     n, zero = row_length(shape), tl.zeros((ROWS, 1), FLOAT)
-    first, last = own_chunk(chunk, n)
     moments = zero, zero, zero, zero
     for start in tl.range(first, last, BLOCK, num_stages=STAGES):
         column = start + tl.arange(0, BLOCK)[None, :]
         mask = row_exists & (column < n)
-        x = tl.load(x_ptr + offset(row, column, shape, x_strides), mask, other=0).to(FLOAT)
+        x = tl.load(x_ptr + offset(row, column, shape, x_strides), mask, other=0).to(FLOAT) * scale
         moments = combine(moments, block_moments(x, mask, tl.minimum(n - start, BLOCK), CENTRE))
     return moments
 
@@ -130,7 +160,10 @@ def norm_partials(
     ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr, FLOAT: tl.constexpr,
 ):  # fmt: skip
     """For rows that are split across programs: store each chunk's moments."""
-    moments = reduce_chunk(x_ptr, shape, x_strides, chunk, CENTRE, ROWS, BLOCK, STAGES, FLOAT)
+    first, last = own_chunk(chunk, row_length(shape))
+    moments = reduce_chunk(
+        x_ptr, shape, x_strides, first, last, 1, CENTRE, ROWS, BLOCK, STAGES, FLOAT
+    )
     row, row_exists = row_tile(tl.program_id(0), shape, ROWS)
     partial = partials_ptr + 4 * (row_number(row, shape) * tl.num_programs(1) + tl.program_id(1))
     for k in tl.static_range(4):
@@ -159,24 +192,30 @@ def norm_loop(
 ):  # fmt: skip
     """Longer rows are read twice. If they are split, norm_partials has made the first pass."""
     row, row_exists = row_tile(tl.program_id(0), shape, ROWS)
+    n = row_length(shape)
+    first, last = own_chunk(chunk, n)
     if partials_ptr is None:
-        moments = reduce_chunk(x_ptr, shape, x_strides, chunk, CENTRE, ROWS, BLOCK, STAGES, FLOAT)
+        moments = reduce_chunk(
+            x_ptr, shape, x_strides, first, last, 1, CENTRE, ROWS, BLOCK, STAGES, FLOAT
+        )
     else:
         split = tl.arange(0, SPLITS)[None, :]
         partial = partials_ptr + 4 * (row_number(row, shape) * tl.num_programs(1) + split)
         moments = combine_chunks(partial, row_exists & (split < tl.num_programs(1)))
+    scale = scale_if(row_exists & ~(moments[3] < float("inf")), FLOAT)
+    if tl.min(scale) < 1:  # This is rare, so each program of a split row measures all of it.
+        moments = reduce_chunk(x_ptr, shape, x_strides, 0, n, scale, CENTRE, ROWS, BLOCK, 1, FLOAT)
     saves = row_exists & (tl.full((ROWS, 1), tl.program_id(1), tl.int32) == 0)
-    stats = statistics(moments, eps, stats_ptr, stats_strides, row, saves, CENTRE)
+    stats = statistics(moments, scale, eps)
+    save(stats_ptr + row_offset(row, stats_strides), stats, scale, saves, CENTRE)
 
-    n = row_length(shape)
-    first, last = own_chunk(chunk, n)
     blocks = tl.cdiv(last - first, BLOCK)
     # Backwards, because the end of the row is the part that the cache still holds.
     for step in tl.range(0, blocks, num_stages=STAGES):
         column = first + (blocks - 1 - step) * BLOCK + tl.arange(0, BLOCK)[None, :]
         mask = row_exists & (column < n)
         x = tl.load(x_ptr + offset(row, column, shape, x_strides), mask).to(FLOAT)
-        y = normalize(x, stats, CENTRE)
+        y = normalize(x * scale, stats, CENTRE)
         if weight_ptr is not None:
             y *= load_parameter(weight_ptr, column, shape, weight_strides, FLOAT)
         if bias_ptr is not None:
@@ -199,6 +238,8 @@ def load_tile(
     dy = tl.load(dy_ptr + offset(row, column, shape, dy_strides), mask, other=0).to(FLOAT)
     saved = stats_ptr + row_offset(row, stats_strides)
     rstd = tl.load(saved, exists, other=0)
+    scale = scale_if(rstd < 0, FLOAT)
+    x, rstd = x * scale, tl.abs(rstd)
     if CENTRE:
         x = x - tl.load(saved + 1, exists, other=0) - tl.load(saved + 2, exists, other=0)
     h = dy
@@ -206,7 +247,7 @@ def load_tile(
         # Adding 0 rounds the product here. Fused into `h - mean(h)`, it would stay unrounded there
         # and rounded in the mean, and a row of one element would not get a gradient of exactly 0.
         h = dy * weight + 0.0
-    return rstd, tl.where(mask, x * rstd, 0), dy, h
+    return rstd * scale, tl.where(mask, x * rstd, 0), dy, h
 
 
 @triton.jit

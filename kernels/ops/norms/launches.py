@@ -33,6 +33,17 @@ def _cleared(x: Tensor, *gradients: Tensor | None) -> bool:
     return True
 
 
+def _with_fewer_warps(rows: Rows, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """In 16 bits the reductions take as long as the loads, and each warp more adds to them."""
+    block = options["BLOCK"]
+    height = max(tiling.tile_area(rows, 1024, triton.gpu()) // block, 1)
+    tiles, shape = tiling.tile(rows, height, block, 1024 if block < 8192 else 2048)
+    if block >= 8192:
+        # Of a multiprocessor's 65,536 registers, leave enough for three programs, or else two.
+        shape["maxnreg"] = 168 if block == 8192 else 128
+    return (tiles,), options | shape
+
+
 def triton_forward(
     out: Tensors, x: Tensor, weight: Any, bias: Any, dims: int, eps: float, centre: bool, *_: Any
 ) -> None:
@@ -44,7 +55,9 @@ def triton_forward(
     plan = for_triton(rows, stats.dtype, loaded, triton.gpu())
     grid, tensors, options = (plan.tiles, plan.splits), (x, y, stats, weight, bias), plan.options
     if plan.fits:
-        kernel.norm_fits[grid](*tensors, rows.shape, *rows.strides, eps, centre, **options)
+        if not rows.interleaved and x.itemsize == 2:
+            grid, options = _with_fewer_warps(rows, options)
+        kernel.norm_fits[grid](tensors, rows.shape, rows.strides, eps, centre, **options)
         return
     partials = None
     if plan.splits > 1:

@@ -1,5 +1,6 @@
 """rms_norm and layer_norm: their checks and derivatives."""
 
+import math
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
@@ -12,6 +13,7 @@ from ...runtime.op import op
 from ...runtime.private import suggest_memory_format
 from ...runtime.public import public
 from ...runtime.saved import Saved
+from ...runtime.sharding import broadcasting
 from ...runtime.strides import Tensors, empty_contiguous, empty_result
 from . import launches
 
@@ -42,6 +44,7 @@ def norm_forward(
 norm_forward.triton(launches.triton_forward)
 norm_forward.metal(launches.metal_forward)
 norm_forward.definition.replayable = True
+norm_forward.definition.sharding = lambda *args: broadcasting(args[:3], whole=range(-args[3], 0))
 
 
 @norm_forward.save
@@ -91,8 +94,11 @@ def _(
     h = dy if weight is None else dy * weight
     if centre:
         x, h = x - x.mean(along, keepdim=True), h - h.mean(along, keepdim=True)
-    rstd = (x.square().mean(along, keepdim=True) + eps).rsqrt()
-    x_hat = x * rstd
+    # The row is scaled down first, so that its squares cannot overflow.
+    size = (x.detach().abs() / math.prod(row)).sum(along, keepdim=True).clamp(min=1)
+    x = x / size
+    rstd = (x.square().mean(along, keepdim=True) + eps / size / size).rsqrt()
+    x_hat, rstd = x * rstd, rstd / size
     dx = rstd * (h - x_hat * (h * x_hat).mean(along, keepdim=True))
     return dx, (dy * x_hat).sum_to_size(row), dy.sum_to_size(row)
 

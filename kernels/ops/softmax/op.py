@@ -10,6 +10,7 @@ from ...runtime.arguments import FLOATS, autocasts_to_float32, dtype_of, from_th
 from ...runtime.op import op
 from ...runtime.public import public
 from ...runtime.saved import Saved
+from ...runtime.sharding import broadcasting
 from ...runtime.strides import empty_contiguous
 from ..copy.op import convert
 from . import launches
@@ -24,6 +25,7 @@ def softmax_forward(x: Tensor, dim: int, log: bool, dtype: torch.dtype) -> Tenso
 softmax_forward.triton(launches.triton_forward)
 softmax_forward.metal(launches.metal_forward)
 softmax_forward.definition.replayable = True
+softmax_forward.definition.sharding = lambda x, dim, *_: broadcasting([x], whole=[dim])
 
 
 @softmax_forward.save

@@ -1,0 +1,182 @@
+"""DTensors, on two processes. Each rank runs every check, and the tests read what they found."""
+
+import json
+import os
+import subprocess
+import sys
+import traceback
+from datetime import timedelta
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from op_table import CASES, TWINS, close, exact, labels, randn, value_and_gradients, weighed
+
+import op_by_op as kernels
+from op_by_op.backends import metal
+
+CHECKS = {}
+
+
+def check(function):
+    CHECKS[function.__name__] = function
+    return function
+
+
+def spread(tensor, dim=None):
+    """The DTensor that is split along `dim`, or else replicated."""
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    placement = Replicate() if dim is None or not tensor.dim() else Shard(dim % tensor.dim())
+    return distribute_tensor(
+        tensor.detach().requires_grad_(tensor.requires_grad), MESH, [placement]
+    )
+
+
+def assert_same_on_shards(ours, twin, inputs, dims):
+    shards = [spread(x, dim) for x, dim in zip(inputs, dims, strict=True)]
+    y = ours(*shards).full_tensor()
+    gradients = torch.autograd.grad(weighed(y), shards, allow_unused=True)
+    whole = [
+        0 * x if g is None else g.full_tensor() for x, g in zip(inputs, gradients, strict=True)
+    ]
+    close((y, whole), value_and_gradients(twin, exact(inputs)), 1e-4)
+
+
+def every_split(case):
+    for first, others in product((None, 0, -1), (None, 0)[: len(case.shapes)]):
+        dims = [first] + [others] * (len(case.shapes) - 1)
+        assert_same_on_shards(case.ours, case.twin, case.inputs(grad=True), dims)
+
+
+# These calls bring plain tensors of their own, or write through a view or to complex numbers.
+for case in CASES:
+    if case.family != "cross_entropy" and not any(w in case.name for w in ("view", "complex")):
+        CHECKS[case.name] = partial(every_split, case)
+
+
+@check
+def cross_entropy_over_uneven_shards():
+    x, weight = randn(5, 6).requires_grad_(), randn(6).abs()
+    indices, probabilities = labels(x), randn(5, 6, seed=1).softmax(1)
+    indices[0] = -100
+    for target, reduction, dim in product(
+        (indices, probabilities), ("none", "mean", "sum"), (0, 1)
+    ):
+
+        def ours(x, target=target, reduction=reduction):
+            return kernels.cross_entropy(x, spread(target, 0), spread(weight), reduction=reduction)
+
+        twin = partial(F.cross_entropy, target=exact(target), weight=exact(weight))
+        assert_same_on_shards(ours, partial(twin, reduction=reduction), [x], [dim])
+
+
+@check
+def placements_are_pytorchs():
+    calls = [
+        lambda m, x: m.relu(x),
+        lambda m, x: m.gelu(x),
+        lambda m, x: m.clamp(x, -1, 1),
+        lambda m, x: m.clamp(x, max=spread(randn(6))),
+        lambda m, x: m.softmax(x, 1),
+        lambda m, x: m.log_softmax(x, 0),
+        lambda m, x: m.layer_norm(x, (6,), spread(randn(6))),
+    ]
+    for call, dim in product(calls, (None, 0, 1)):
+        x = spread(randn(4, 6), dim)
+        ours, theirs = call(kernels, x), call(TWINS, x)
+        assert (ours.placements, ours.stride()) == (theirs.placements, theirs.stride())
+        close(ours.to_local(), theirs.to_local())
+
+
+@check
+def a_partial_sum_is_added_up_first():
+    from torch.distributed.tensor import DTensor, Partial
+
+    x = DTensor.from_local(randn(4, seed=dist.get_rank()), MESH, [Partial()])
+    close(kernels.relu(x).full_tensor(), (randn(4) + randn(4, seed=1)).relu())
+
+
+@check
+def writes_reach_the_shards():
+    x, y = spread(randn(5, 4), 0), spread(randn(5, 4), 1)
+    assert kernels.clamp(x, max=0.5, out=y) is y and kernels.relu(x, inplace=True) is x
+    close((x.full_tensor(), y.full_tensor()), (randn(5, 4).relu(), randn(5, 4).clamp(max=0.5)))
+
+
+@check
+def under_patched():
+    def layers(x):
+        return F.layer_norm(F.silu(x), (6,)).softmax(0)
+
+    def ours(x):
+        with kernels.patched() as calls:
+            y = layers(x)
+        assert calls.ours == {"silu": 1, "layer_norm": 1, "softmax": 1}
+        return y
+
+    assert_same_on_shards(ours, layers, [randn(5, 6).requires_grad_()], [0])
+
+
+@check
+def under_compile():
+    def layers(m, x):
+        return m.rms_norm(m.silu(x), (6,), eps=1e-5)
+
+    ours = torch.compile(partial(layers, kernels), fullgraph=True, backend="aot_eager")
+    assert_same_on_shards(ours, partial(layers, TWINS), [randn(4, 6).requires_grad_()], [0])
+
+
+@check
+def refusals():
+    @kernels.op
+    def unknown(x: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(x)
+
+    x = spread(randn(4, 6), 0)
+    with pytest.raises(NotImplementedError, match="does not take a DTensor"):
+        unknown(x)
+    with pytest.raises(RuntimeError, match=r"mixed torch\.Tensor and DTensor"):
+        kernels.swiglu(x, randn(4, 6))
+
+
+@pytest.fixture(scope="module")
+def findings(tmp_path_factory):
+    if not dist.is_available() or metal.DEVICE != "cpu" or metal.missing():
+        pytest.skip("needs gloo, and the host build to take its CPU tensors")
+    folder = tmp_path_factory.mktemp("ranks")
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    ranks = [subprocess.Popen([sys.executable, __file__, n, folder], env=environment) for n in "01"]
+    assert [rank.wait() for rank in ranks] == [0, 0]
+    return [json.loads((folder / f"{n}.json").read_text()) for n in "01"]
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_on_two_ranks(findings, name):
+    for found in findings:
+        assert found[name] is None, found[name]
+
+
+def failure(function):
+    try:
+        function()
+    except Exception:
+        return traceback.format_exc()
+    return None
+
+
+if __name__ == "__main__":
+    from torch.distributed.device_mesh import init_device_mesh
+
+    rank, folder = int(sys.argv[1]), Path(sys.argv[2])
+    store = dist.FileStore(str(folder / "store"), 2)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(0, 120))
+    MESH = init_device_mesh("cpu", (2,))
+    with kernels.backend("metal"):
+        found = {name: failure(function) for name, function in CHECKS.items()}
+    (folder / f"{rank}.json").write_text(json.dumps(found))
+    dist.destroy_process_group()
