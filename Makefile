@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 WORKERS ?= 2
+TESTS ?= chapters tests
 NOTEBOOKS ?= $(wildcard chapters/*.ipynb)
 
 BIN := $(VENV)/bin
@@ -10,18 +11,18 @@ PYTEST := $(BIN)/python -m pytest --nbval --nbval-cell-timeout 900 -n $(WORKERS)
 # The tensors are small, and the workers would fight over the cores.
 export OMP_NUM_THREADS := 1
 
-.PHONY: book test test-without-triton lint refresh setup clean
+.PHONY: book test test-as-mac lint refresh setup clean
 
 book: $(READY)
 	$(BIN)/jupyter-book build -W --keep-going --all .
 
 # For one family and its chapter: make test OP=softmax
 test: $(READY)
-	$(PYTEST) $(if $(OP),--op='$(OP)') chapters tests
+	$(PYTEST) $(if $(OP),--op='$(OP)') $(TESTS)
 
-# The chapters as a Mac runs them, except that Metal goes through the host build.
-test-without-triton: $(READY)
-	PYTHONPATH="$(CURDIR)/tests/without_triton" $(PYTEST) $(NOTEBOOKS)
+# The same on Linux as a Mac would run it: no Triton, and a stand-in for the `mps` device.
+test-as-mac: $(READY)
+	PYTHONPATH="$(CURDIR)/tests/as_mac" $(PYTEST) $(if $(OP),--op='$(OP)') $(TESTS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,41 +1,54 @@
-"""Write every complete Metal library to a folder, for Apple's compiler: `metal_sources.py DIR`."""
+"""Put a folder of Metal sources through Apple's compiler: `metal_sources.py DIR VERSION...`.
 
+`METAL_SOURCES=DIR make test-as-mac` fills the folder on Linux, with all that the chapters and the
+tests compile. This script needs Xcode, but neither PyTorch nor a GPU.
+"""
+
+import argparse
+import os
+import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest import mock
 
-import torch
-from op_table import CASES
+KERNELS = Path(__file__).parents[1] / "kernels"
 
-import op_by_op as kernels
-from op_by_op.backends import metal
-from op_by_op.elementwise.launches import PLANS
+# What `torch.mps.compile_shader` asks for on macOS 14, 15 and 26: see `compileLibrary` in PyTorch's
+# aten/src/ATen/native/mps/OperationUtils.mm. The compiler's own default is fast maths.
+SAFE = ["-fmetal-math-mode=safe", "-fmetal-math-fp32-functions=precise"]
+OPTIONS = {"3.1": ["-fno-fast-math"], "3.2": SAFE, "4.0": SAFE}
 
 
-def every_source():
-    """Call every op with the compiler replaced by a recorder, so that no GPU is needed."""
-    with (
-        mock.patch.object(metal, "compiled") as compiled,
-        mock.patch.object(metal, "library", metal.library.__wrapped__),  # Without its cache.
-        mock.patch.dict(PLANS, clear=True),
-        kernels.backend("metal"),
-    ):
-        for case in CASES:
-            inputs = case.inputs(grad=True)
-            result = case.ours(*inputs)
-            torch.autograd.grad(result, inputs, torch.ones_like(result), allow_unused=True)
-        whole = torch.ones(2, 3, dtype=torch.int64, device=kernels.device())
-        for op in (kernels.relu, kernels.sgn, lambda x: kernels.clamp(x, 0, 1)):
-            op(whole)
-        for low, high in [(whole, None), (None, whole), (whole, whole)]:
-            kernels.clamp(whole, low, high)
-        for tensor in (whole, whole.float(), whole.to(torch.complex64)):
-            kernels.copy_(torch.empty_like(whole, dtype=torch.complex64), tensor)
-    return sorted({call.args[0] for call in compiled.call_args_list})
+def left_out(sources):
+    """The package's Metal files that are part of no source."""
+    texts = [source.read_text() for source in sources]
+    files = {path: path.read_text() for path in sorted(KERNELS.rglob("*.metal"))}
+    return [path for path, part in files.items() if not any(part.strip() in text for text in texts)]
+
+
+def compiles(source, version):
+    options = [f"-std=metal{version}", *OPTIONS[version]]
+    command = ["xcrun", "metal", *options, "-c", source, "-o", os.devnull]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        print(f"{source} does not compile as Metal {version}:\n{result.stderr}")
+    return not result.returncode
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("versions", nargs="+", choices=OPTIONS)
+    arguments = parser.parse_args()
+    sources = sorted(arguments.folder.glob("*.metal"))
+    jobs = [(source, version) for source in sources for version in arguments.versions]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        results = list(pool.map(lambda job: compiles(*job), jobs))
+    print(f"{sum(results)} of {len(results)} compilations succeeded.")
+    for path in (missing := left_out(sources)):
+        print(f"No source holds {path.relative_to(KERNELS.parent)}.")
+    return 0 if all(results) and not missing else 1
 
 
 if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    folder.mkdir(parents=True, exist_ok=True)
-    for number, source in enumerate(every_source()):
-        (folder / f"library_{number}.metal").write_text(source)
+    sys.exit(main())

@@ -183,12 +183,12 @@ def crash(x):
 
 
 def test_verify_and_refute_assert(shown):
-    book.verify(F.relu, F.relu, **QUICK)
+    book.verify(kernels.relu, F.relu, **QUICK)
     book.refute(torch.abs, F.relu, **QUICK)
     with pytest.raises(AssertionError, match="rejected"):
         book.verify(torch.abs, F.relu, **QUICK)
     with pytest.raises(AssertionError, match="accepted"):
-        book.refute(F.relu, F.relu, **QUICK)
+        book.refute(kernels.relu, F.relu, **QUICK)
     with pytest.raises(AssertionError, match="does not run"):
         book.refute(crash, F.relu, **QUICK)
     assert len(shown) == 2
@@ -196,7 +196,7 @@ def test_verify_and_refute_assert(shown):
 
 def test_grading_never_raises_but_a_wrong_solution_does(shown):
     exercise = book.Exercise("ramp", F.relu, **QUICK)
-    for answer in (torch.abs, crash, None, F.relu):
+    for answer in (torch.abs, crash, None, kernels.relu):
         exercise.grade(answer)
     verdicts = ["not solved yet", "does not run", "does not run", "solved"]
     assert [out["text/plain"] for out in shown] == [f"[Exercise ramp: {v}]" for v in verdicts]

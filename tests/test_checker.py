@@ -10,11 +10,18 @@ import torch.nn.functional as F
 from family_marks import of_family
 
 import op_by_op as kernels
-from op_by_op.checking import check, suite
+from op_by_op.checking import check, checker, suite
 from op_by_op.ops.gated.cases import swiglu
 from op_by_op.runtime.choice import executor
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
+
+
+@pytest.fixture(autouse=True)
+def pytorchs_ops_are_right(monkeypatch):
+    """The kernels here are made of PyTorch's ops, and on MPS some of those lose a NaN."""
+    if kernels.device().type == "mps":
+        monkeypatch.setattr(checker, "device", lambda: torch.device("cpu"))
 
 
 def in_float32(fn):
@@ -328,6 +335,19 @@ def test_the_source_of_a_failure_reproduces_it(name):
         results.append(result[0] if isinstance(result, tuple) else result)
     with pytest.raises((AssertionError, TypeError)):  # TypeError: one of the two is None
         torch.testing.assert_close(*results, rtol=1e-3, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", kernels.available_backends())
+def test_only_metal_may_take_a_subnormal_for_zero(name):
+    def sign_from(least):
+        return lambda x: torch.where(x.abs() < least, 0, x).sign()
+
+    options, tiny = {"dtypes": (BF16, F32), "derivatives": 0}, torch.finfo(F32).tiny
+    with kernels.backend(name):
+        assert check(torch.sign, torch.sign, **options)
+        assert check(sign_from(tiny), torch.sign, **options).ok == (name == "metal")
+        assert not check(sign_from(4 * tiny), torch.sign, **options)
+        assert not check(sign_from(torch.finfo(F16).tiny), torch.sign, dtypes=F16, derivatives=0)
 
 
 def test_a_kernel_that_ignores_expansion_reads_poison():

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from op_table import BACKENDS, backend, close, exact, randn, weighed  # noqa: F401
+from op_table import BACKENDS, backend, close, exact, passes_opcheck, randn, weighed  # noqa: F401
 from torch import Tensor
 
 import op_by_op as kernels
@@ -241,7 +241,7 @@ def test_both_pass_opcheck():
         (moments, (randn(7, 3).t().requires_grad_(),)),
         (track, (x.requires_grad_(), average, 0.5)),
     ]:
-        assert set(torch.library.opcheck(op.operator(), args).values()) == {"SUCCESS"}
+        assert passes_opcheck(op.operator(), *args)
 
 
 @pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
@@ -360,7 +360,7 @@ def test_a_write_raises_the_version_counter():
 def test_a_write_that_cannot_be_made_is_refused_before_it_starts():
     x, memory = randn(4), randn(5, seed=1)
     with torch.inference_mode():
-        frozen = memory[:4].clone()
+        frozen = memory.clone()[:4]
     for words, args in [
         ("writes to average.*no_grad", (x, memory[:4].requires_grad_())),
         ("more than one element", (x, memory[:1].expand(4))),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import pytest
 import torch
-from op_table import BACKENDS, close, exact, randn, weighed
+from op_table import BACKENDS, close, exact, passes_opcheck, randn, weighed
 from torch import Tensor
 
 import op_by_op as kernels
@@ -26,10 +26,6 @@ def _no_compiled_code():
 def launch_of(op):
     """Give one launch to both backends."""
     return lambda launch: op.triton(op.metal(launch))
-
-
-def passes_opcheck(op, *args):
-    return set(torch.library.opcheck(op.operator(), args).values()) == {"SUCCESS"}
 
 
 def with_gradients(function, *tensors):
@@ -85,7 +81,7 @@ def test_optional_tensors_keywords_and_defaults(wrap, call):
 def test_the_operator_has_the_same_defaults():
     x, weight = randn(3), randn(3, seed=1)
     agree(affine.operator(), affine_reference, x, weight)
-    assert passes_opcheck(affine, x.requires_grad_(), weight)
+    assert passes_opcheck(affine.operator(), x.requires_grad_(), weight)
 
 
 @eager_and_compiled
@@ -209,7 +205,9 @@ def test_lists_under_transforms():
     tensors = randn(3), randn(2, seed=1), randn(seed=2)
     expected = transformed(lambda xs, factor: [x * factor for x in xs], *exact(tensors))
     close(transformed(scale_all, *tensors), expected)
-    assert passes_opcheck(scale_all, [tensors[0].requires_grad_(), tensors[1]], tensors[2])
+    assert passes_opcheck(
+        scale_all.operator(), [tensors[0].requires_grad_(), tensors[1]], tensors[2]
+    )
 
 
 @kernels.op
@@ -337,8 +335,8 @@ def test_an_optimizer_step_on_a_list_of_parameters(wrap, arguments):
 
 
 def test_an_op_that_returns_nothing_passes_opcheck():
-    assert passes_opcheck(descend, *descent())
-    assert passes_opcheck(descend, *descent()[:2])
+    assert passes_opcheck(descend.operator(), *descent())
+    assert passes_opcheck(descend.operator(), *descent()[:2])
 
 
 def test_a_write_never_loses_a_gradient_in_silence():
@@ -404,7 +402,9 @@ def test_vmap_writes_to_each_sample(wrap):
 # Autocast.
 
 
-def lower_precision():
+def lower_precision(compiled):
+    if compiled and kernels.device().type == "mps":
+        pytest.skip("PyTorch's compiler does not know that autocast is on for MPS")
     return torch.autocast(kernels.device().type, torch.bfloat16)
 
 
@@ -431,7 +431,7 @@ def test_autocast_casts_the_floating_arguments_that_are_only_read(wrap, policy, 
     xs[0].requires_grad_()
     function = wrap(first)
     function(xs, state)
-    with lower_precision():
+    with lower_precision(function is not first):
         y = function(xs, state)
     assert seen == [dtypes, [*cast, *dtypes[2:]] if cast else dtypes]
     assert y.dtype == seen[1][0]
@@ -452,8 +452,9 @@ def test_autocast_does_not_round_the_derivatives(wrap, part):
         square.formula(lambda x: x @ x)
     x = randn(3, 3)
     expected = with_gradients(lambda x: x @ x, exact(x))
-    with lower_precision():
-        close(with_gradients(wrap(square), x), expected)
+    function = wrap(square)
+    with lower_precision(function is not square):
+        close(with_gradients(function, x), expected)
         close(torch.func.jvp(square, (x,), (x,))[1], 2 * expected[0][0])
 
 

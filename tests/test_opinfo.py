@@ -219,7 +219,7 @@ def compare(ours, theirs, call, backend, in_place=False, out=False):
         assert in_place, error  # The result has another shape or kind than the destination.
         return assert_refused(type(error), ours, call)
     if backend == "metal" and own.dtype in DOUBLES:  # Exclusion: float64 on Metal.
-        assert_refused(TypeError, ours, call, "64-bit floats")
+        assert_refused(TypeError, ours, call, "float64")
         if "dtype" in call[1]:
             compare(ours, theirs, (call[0], {**call[1], "dtype": torch.float32}), backend)
         return
@@ -305,20 +305,20 @@ del _sweep
 @pytest.mark.parametrize(
     "wrong",
     [
-        lambda x: x.relu() + 1e-4,
-        lambda x: x.relu().nan_to_num(),
-        lambda x: x.relu().half(),
-        lambda x: x.relu().contiguous(),
-        lambda x: x.relu() + (x - x.detach()) * 1e-3,
-        lambda x: (x.relu(), x.data.zero_())[0],
+        lambda x: x.neg() + 1e-4,
+        lambda x: x.neg().nan_to_num(),
+        lambda x: x.neg().half(),
+        lambda x: x.neg().contiguous(),
+        lambda x: x.neg() + (x - x.detach()) * 1e-3,
+        lambda x: (x.neg(), x.data.zero_())[0],
     ],
     ids=["value", "nan", "dtype", "strides", "gradient", "input"],
 )
 def test_the_comparison_notices_a_wrong(wrong):
     call = (torch.tensor([[-1.0, 2], [torch.nan, 3]]).t(),), {}
-    compare(torch.relu, torch.relu, call, "neither")
+    compare(torch.neg, torch.neg, call, "neither")
     with pytest.raises(AssertionError):
-        compare(wrong, torch.relu, call, "neither")
+        compare(wrong, torch.neg, call, "neither")
 
 
 @pytest.mark.family(*FAMILIES)

@@ -36,14 +36,62 @@ jobs:
       - run: make book
       - run: make test WORKERS=4
       - if: matrix.name == 'newest'
-        run: make lint test-without-triton WORKERS=4
+        run: make lint
       - if: matrix.name == 'newest'
         uses: actions/upload-pages-artifact@v3
         with:
           path: _build/html
 
+  as-mac:
+    name: Linux, with a stand-in for a Mac
+    runs-on: ubuntu-latest
+    timeout-minutes: 120
+    env:
+      PIP_NO_CACHE_DIR: "1"
+      METAL_SOURCES: /tmp/metal
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - name: Make room for PyTorch's CUDA libraries
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - run: make test-as-mac WORKERS=4
+      - name: Keep every Metal source that was compiled
+        if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: metal
+          path: ${{ env.METAL_SOURCES }}
+          if-no-files-found: error
+
+  metal:
+    name: Apple's compiler, Metal ${{ matrix.versions }}
+    needs: as-mac
+    if: ${{ !cancelled() }}
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { os: macos-15, versions: "3.1 3.2" }
+          - { os: macos-26, versions: "4.0" }
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/download-artifact@v4
+        with:
+          name: metal
+          path: build/metal
+      - name: Install the compiler, which Xcode 26 leaves out
+        if: matrix.os == 'macos-26'
+        run: xcodebuild -downloadComponent MetalToolchain
+      - run: python3 tests/metal_sources.py build/metal ${{ matrix.versions }}
+
   macos:
-    name: macOS, Apple's Metal compiler
+    name: macOS, on the GPU if it has one
+    needs: metal
+    if: ${{ !cancelled() }}
     runs-on: macos-15
     timeout-minutes: 120
     steps:
@@ -52,14 +100,6 @@ jobs:
         with:
           python-version: "3.12"
       - run: make setup
-      - name: Compile every Metal library
-        run: |
-          .venv/bin/python tests/metal_sources.py "$RUNNER_TEMP/metal"
-          status=0
-          for source in "$RUNNER_TEMP"/metal/*.metal; do
-            xcrun metal -std=metal3.1 -c "$source" -o "${source%.metal}.air" || status=1
-          done
-          exit "$status"
       - name: Look for a GPU
         id: gpu
         run: |

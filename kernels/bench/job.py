@@ -25,8 +25,10 @@ def duplicate(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
     source = value.detach().resolve_neg()
-    copy = source.new_empty(0).set_(
-        source.untyped_storage().clone(), source.storage_offset(), source.shape, source.stride()
+    stored = source.conj() if source.is_conj() else source
+    memory = stored.as_strided((source.untyped_storage().nbytes() // source.itemsize,), (1,), 0)
+    copy = (
+        memory.clone().as_strided(source.shape, source.stride(), source.storage_offset()).detach()
     )
     return copy.conj() if source.is_conj() else copy
 

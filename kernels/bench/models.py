@@ -77,11 +77,23 @@ class Llama(nn.Module):
         return F.cross_entropy(self.logits(tokens).flatten(0, 1), targets.flatten())
 
 
+class BatchNorm(nn.BatchNorm2d):
+    """On MPS, some releases get the gradient wrong in channels_last (pytorch#175189)."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not (input.is_mps and self.training):
+            return super().forward(input)
+        super().forward(input.detach())  # For the running statistics.
+        variance, mean = torch.var_mean(input, (0, 2, 3), correction=0, keepdim=True)
+        scale = self.weight[:, None, None] * (variance + self.eps).rsqrt()
+        return (input - mean) * scale + self.bias[:, None, None]
+
+
 def convolution(
     inputs: int, outputs: int, size: int = 1, stride: int = 1, groups: int = 1
 ) -> nn.Module:
     layer = nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False)
-    return nn.Sequential(layer, nn.BatchNorm2d(outputs))
+    return nn.Sequential(layer, BatchNorm(outputs))
 
 
 class Bottleneck(nn.Module):

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from ..runtime.choice import device, executor, supported_dtypes
+from ..runtime.choice import current, device, executor, supported_dtypes
 from .cases import Case, Cases
-from .compare import CONVENTIONS, Rules
+from .compare import CONVENTIONS, Oracle, Rules
+from .flushing import FlushingOracle
 from .report import Report, Tally
 from .trial import Refused, Trial
 
@@ -35,7 +36,8 @@ def check(
     Tries special values, kinks, every finite 16-bit value (unary elementwise ops), lengths
     around block edges, and layouts of each input and of the incoming gradient. Compares values,
     derivatives, and the output's shape, dtype and strides. Inputs must stay unchanged, and a
-    second run must give the same bits. Whatever `fn` raises is a failure in the report.
+    second run must give the same bits. Whatever `fn` raises is a failure in the report. Metal
+    flushes subnormals, so on that backend the answer for flushed inputs and results is right too.
 
     Args:
         fn: Takes tensors and returns a tensor. For an in-place op, clone the input first.
@@ -67,7 +69,7 @@ def check(
         raise ValueError(f"kinks must be finite, got {points}")
     count, examples = _inputs(fn, reference, inputs)
     chosen = _dtypes(dtypes, examples)
-    where = torch.device(device())
+    where = torch.empty(0, device=device()).device  # With its index: `mps` is not `mps:0`.
     report = Report(name or getattr(fn, "__name__", type(fn).__name__), executor(), CONVENTIONS)
 
     # Overflow and broadcasting are provoked on purpose, so warnings about them are noise.
@@ -75,7 +77,8 @@ def check(
         warnings.simplefilter("ignore")
         cases = Cases(reference, count, examples, points, chosen[0])
         rules = Rules(ulps, atol, points, cases.elementwise)
-        trial = Trial(fn, reference, rules, where, derivatives, strides, not examples)
+        oracle = FlushingOracle if current() == "metal" else Oracle
+        trial = Trial(fn, reference, rules, where, derivatives, strides, not examples, oracle)
         if examples:
             _run(trial, [cases.given()], "given", report)
         full = torch.float32 if torch.float32 in chosen else chosen[0]

@@ -27,9 +27,12 @@ CONVENTIONS = (
     "float64 derivatives of hardsigmoid and celu beyond float32 accuracy: PyTorch rounds their "
     "constants",
     "differences below about 1e-36 (float64: 1e-306), as GPUs flush subnormals (unless ulps=0)",
+    "on Metal, whether a subnormal float32 or bfloat16 input or result is kept or taken for zero, "
+    "and so whether infinity times a factor below about 1e-36 is infinite or NaN",
     "strides of gradients, of empty outputs and of size-1 dimensions",
 )
 ROUNDED_CONSTANTS = ("HardsigmoidBackward", "CeluBackward")
+NEGLIGIBLE = 128  # A difference of up to this many times the smallest normal float is not compared.
 
 
 @dataclass(frozen=True)
@@ -119,7 +122,7 @@ class Oracle:
                 slopes[key] = slope.maximum(slopes.get(key, slope))
         return slopes
 
-    def _per_result(self, parts: Sequence[Tensor], like: Tensor) -> Tensor:
+    def per_result(self, parts: Sequence[Tensor], like: Tensor) -> Tensor:
         """For each element of a result, the largest value in `parts` that can affect it."""
         aligned = self.rules.elementwise and all(part.shape == like.shape for part in parts)
         largest = [part if aligned else part.max() for part in parts if part.numel()]
@@ -129,17 +132,15 @@ class Oracle:
         """The elements that CONVENTIONS leaves out."""
         lost = torch.tensor(False)
         if self.rules.elementwise and self.eps == torch.finfo(torch.float64).eps:
-            large = self._per_result([_size(x) > 700 for x in self.inputs], exact)
-            lost = (
-                exact.isnan() & large & ~self._per_result([x.isnan() for x in self.inputs], exact)
-            )
+            large = self.per_result([_size(x) > 700 for x in self.inputs], exact)
+            lost = exact.isnan() & large & ~self.per_result([x.isnan() for x in self.inputs], exact)
         if order == 0:
             return lost
         undefined = ~exact.isfinite() | ~own.isfinite()
-        infinite = self._per_result([~x.isfinite() for x in self.inputs], exact)
+        infinite = self.per_result([~x.isfinite() for x in self.inputs], exact)
         if order == 2:
             return infinite | undefined
-        at_nan = self._per_result([x.isnan() for x in self.inputs], exact)
+        at_nan = self.per_result([x.isnan() for x in self.inputs], exact)
         return lost | at_nan | infinite & undefined
 
     def _on_rounded_kink(self) -> Tensor:
@@ -161,7 +162,7 @@ class Oracle:
         single = torch.finfo(torch.float32)
         rounded_constants = order > 0 and self.exact.node.startswith(ROUNDED_CONSTANTS)
         work = single if self.eps >= single.eps or rounded_constants else torch.finfo(torch.float64)
-        scale = self._per_result([_size(x) for x in self.inputs], got).double().clamp(min=1)
+        scale = self.per_result([_size(x) for x in self.inputs], got).double().clamp(min=1)
         if self.rules.elementwise and len(self.inputs) == 1:
             # The absolute tolerance grows with the input. Without a limit, it would accept any
             # result at all for sigmoid(1e30).
@@ -172,7 +173,7 @@ class Oracle:
         if ulps:
             # A GPU may flush an intermediate value such as exp(-88) to zero. The result is then
             # zero too, even if multiplying by the input would have made it a normal float.
-            slack = slack + 128 * work.tiny
+            slack = slack + NEGLIGIBLE * work.tiny
         # A 16-bit derivative may be built from saved or intermediate 16-bit tensors.
         coarse = order > 0 and self.eps > single.eps
         if coarse and atol:

@@ -39,6 +39,7 @@ class Trial:
     derivatives: int
     strides: bool
     free_shapes: bool
+    oracle: type[Oracle]
     lacks_second: bool = False
 
     def __post_init__(self) -> None:
@@ -84,7 +85,7 @@ class Trial:
 
     def run(self, case: Case) -> Finding | None:
         try:
-            oracle = Oracle(self.reference, case, self._own(case), self.rules)
+            oracle = self.oracle(self.reference, case, self._own(case), self.rules)
         except Exception as error:
             if case.order == 2 and "not implemented" in str(error):
                 self.lacks_second = True
