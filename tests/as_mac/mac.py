@@ -42,6 +42,8 @@ class SmallBenchmarks:
         if name == "op_by_op.book.speed":
             runner = importlib.import_module("op_by_op.bench.runner").Runner
             runner.__init__ = partialmethod(runner.__init__, limit=8)
+            timer = importlib.import_module("op_by_op.bench.timing").Timer
+            timer.time = lambda self, work: (self.wall(work, 1), "wall clock")
 
 
 def built_device():
