@@ -39,7 +39,7 @@ class SmallBenchmarks:
 
     @staticmethod
     def find_spec(name, path, target=None):
-        if name == "op_by_op.book.speed":
+        if name == "op_by_op.book.speed" and "ipykernel" in sys.argv[0]:
             runner = importlib.import_module("op_by_op.bench.runner").Runner
             runner.__init__ = partialmethod(runner.__init__, limit=8)
             timer = importlib.import_module("op_by_op.bench.timing").Timer
