@@ -120,8 +120,12 @@ def test_a_backward_that_returns_one_gradient_for_two_inputs():
     metal = METAL.replace("float2 ", "float ").replace("float2(grad * (2 * share * x + y), ", "(")
     op = define(metal=metal, triton=TRITON and (blend, one_gradient))
     x, y = randn(5).requires_grad_(), randn(5, seed=1).requires_grad_()
-    with pytest.raises(Exception, match="one gradient for each input"):
+    with pytest.raises(Exception) as caught:
         op(x, y).sum().backward()
+    error = caught.value
+    while error.__cause__:  # Triton's compiler wraps it once for each caller.
+        error = error.__cause__
+    assert "one gradient for each input" in str(error)
 
 
 @pytest.mark.skipif("metal" not in BACKENDS, reason="needs Metal")

@@ -64,13 +64,15 @@ class Record:
         """Put the tensors back. `needs` says of each input tensor whether it wants a gradient."""
         saved, schema, at = Saved(), self.call.op.schema, 0
         needs_grad: dict[str, torch.dtype] = {}
-        saved.__dict__ = values = {**self.values, RESERVED: needs_grad}
+        values = {**self.values, RESERVED: needs_grad}
         for name, length in self.lengths.items():
             values[name] = tensors[at] if length is None else list(tensors[at : at + length])
             at += 1 if length is None else length
         for j, k in enumerate(schema.owners(self.call.args)):
             if needs[j] and (like := self.inputs[j]):
                 needs_grad.setdefault(schema.names[k], like[1])
+        for name, value in values.items():  # Older Dynamo cannot follow a write to `__dict__`.
+            setattr(saved, name, value)
         return saved
 
 

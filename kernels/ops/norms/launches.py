@@ -38,9 +38,9 @@ def _with_fewer_warps(rows: Rows, options: dict[str, Any]) -> tuple[Any, dict[st
     block = options["BLOCK"]
     height = max(tiling.tile_area(rows, 1024, triton.gpu()) // block, 1)
     tiles, shape = tiling.tile(rows, height, block, 1024 if block < 8192 else 2048)
-    if block >= 8192:
-        # Of a multiprocessor's 65,536 registers, leave enough for three programs, or else two.
-        shape["maxnreg"] = 168 if block == 8192 else 128
+    # Left alone, the compiler takes so many registers that few programs share a multiprocessor.
+    if block >= 512 and not torch.version.hip:
+        shape["maxnreg"] = 80 if block < 8192 else 168 if block == 8192 else 128
     return (tiles,), options | shape
 
 
