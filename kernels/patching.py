@@ -138,7 +138,6 @@ def patched() -> Iterator[Calls]:
     `calls.ours` and `calls.pytorch` are Counters, and `calls.reasons` says why it passed one on.
     """
     calls = Calls()
-    if not torch.compiler.is_compiling():
-        restore_in_checkpoints(_present_block)
+    restore_in_checkpoints(_present_block)
     with _redirecting(calls):
         yield calls

@@ -25,6 +25,7 @@ class Rows:
     interleaved: bool  # Whether neighbours in memory belong to different rows.
     peelable: bool  # Whether rows are contiguous, and misaligned in the same way in every tensor.
 
+    # None of these is a cached_property: in Python 3.11 that has a lock, which a fork may inherit.
     @property
     def count(self) -> int:
         return math.prod(self.row_sizes)

@@ -41,8 +41,7 @@ def backend(name: str) -> Iterator[None]:
         raise ValueError(f"unknown backend {name!r}: choose one of {', '.join(BACKENDS)}")
     if reason := BACKENDS[name].missing():
         raise RuntimeError(f"the {name} backend cannot run here: {reason}")
-    if not torch.compiler.is_compiling():
-        restore_in_checkpoints(present_choice)
+    restore_in_checkpoints(present_choice)
     with choosing(name):
         yield
 

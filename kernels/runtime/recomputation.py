@@ -8,6 +8,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
+import torch
+
 from . import private
 
 # Called as a checkpoint begins. It returns a way to enter again the state that holds now.
@@ -18,7 +20,7 @@ _captures: list[Capture] = []
 
 def restore_in_checkpoints(capture: Capture) -> None:
     """Have every later checkpoint restore what `capture` finds, while it recomputes."""
-    if capture not in _captures:
+    if not torch.compiler.is_compiling() and capture not in _captures:
         _captures.append(capture)
         if _captures[0] is capture:
             private.wrap_recomputations(_in_present_state)
