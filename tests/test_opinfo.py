@@ -219,7 +219,8 @@ def compare(ours, theirs, call, backend, in_place=False, out=False):
         assert in_place, error  # The result has another shape or kind than the destination.
         return assert_refused(type(error), ours, call)
     if backend == "metal" and own.dtype in DOUBLES:  # Exclusion: float64 on Metal.
-        assert_refused(TypeError, ours, call, "float64")
+        on_mps = kernels.device().type == "mps"  # There, PyTorch refuses to allocate the result.
+        assert_refused(TypeError, ours, call, "support float64" if on_mps else "64-bit floats")
         if "dtype" in call[1]:
             compare(ours, theirs, (call[0], {**call[1], "dtype": torch.float32}), backend)
         return
