@@ -228,6 +228,7 @@ def test_products_fit_the_shared_memory_of_each_gpu(arch, limit, dtype):
     ("arch", "kib", "dtype", "size", "masked"),
     [
         pytest.param(75, 64, torch.float32, 256, True, id="T4"),
+        pytest.param(80, 163, torch.float32, 256, True, id="A100"),
         pytest.param(89, 99, torch.float16, 128, False, id="RTX_4090"),
         pytest.param(100, 227, torch.bfloat16, 128, False, id="B200"),
     ],

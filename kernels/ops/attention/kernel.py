@@ -17,7 +17,7 @@ compiler leaves out every line that uses them.
 import triton
 import triton.language as tl
 
-from ...backends.triton.helpers import coordinates, multiple_of
+from ...backends.triton.helpers import coordinates, has_float64_tensor_cores, multiple_of
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # The lowest finite float32.
@@ -98,7 +98,12 @@ def scores(
     rows and columns accordingly. Only an EDGE tile crosses the diagonal or passes the last key.
     """
     _, _, queries, keys, _, _ = sizes
-    products = tl.dot(a, tl.trans(b), input_precision="ieee")
+    if a.dtype == tl.float32 and has_float64_tensor_cores():
+        # exp magnifies a score's error, and a float32 sum is rounded after every term.
+        a, b = a.to(tl.float64), b.to(tl.float64)
+        products = tl.dot(a, tl.trans(b), out_dtype=tl.float64).to(tl.float32)
+    else:
+        products = tl.dot(a, tl.trans(b), input_precision="ieee")
     s = products * (scale * LOG2_E)
     if mask_ptr is not None:
         at = query.to(tl.int64) * mask_strides[1] + key.to(tl.int64) * mask_strides[0]

@@ -100,7 +100,8 @@ def for_few_rows(m: int, n: int, k: int, itemsize: int, gpu: Gpu) -> Tile | None
     columns = n / gpu.processors
     # With very many short sums, a tensor core saves even one row the cost of their reductions.
     if m == 1 and (itemsize == 4 or (itemsize == 2 and (k >= 1024 or columns <= 96))):
-        return Tile(1, 4, 1024 if k <= 1024 else 2048, 4, 1)
+        # Long steps are the fastest, unless much of the last one would be masked.
+        return Tile(1, 4, 2048 if k == 2048 or k >= 4096 else 512, 4, 1)
     if m > 16 or itemsize > 2:
         return None
     # The fewer the programs for each multiprocessor, the more loads each must have in flight.
@@ -108,8 +109,10 @@ def for_few_rows(m: int, n: int, k: int, itemsize: int, gpu: Gpu) -> Tile | None
         shape = 16, 256, 4, 4
     elif columns <= 32 and k >= 2048:
         shape = 32, 512, 4, 3
+    elif m < 16 and columns <= 96:
+        shape = (32, 256, 2, 3) if k >= 1536 else (16, 128, 2, 4)
     elif m < 16:
-        shape = (16, 128, 2, 4) if columns <= 96 else (32, 128, 2, 3)
+        shape = 32, 128, 2, 3
     else:  # There are enough programs for one warp each, which has no sums to share at the end.
         shape = (16, 256, 1, 3) if columns <= 32 else (32, 128, 1, 4)
     return _fitted(Tile(8 if m <= 8 else 16, *shape), itemsize, gpu.shared_bytes)
