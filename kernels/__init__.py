@@ -10,6 +10,8 @@ from .backends.metal import compile_metal
 from .bench import benchmark
 from .checking import check
 from .elementwise.define import define
+from .models.fusing import fuse, register_swap
+from .models.patching import patched
 from .ops import (
     AdamW,
     add_rms_norm,
@@ -50,7 +52,6 @@ from .ops import (
     softshrink,
     swiglu,
 )
-from .patching import patched
 from .runtime.choice import available_backends, backend, device
 from .runtime.op import op
 
@@ -77,6 +78,7 @@ __all__ = [
     "dropout",
     "elu",
     "embedding",
+    "fuse",
     "gelu",
     "glu",
     "hardshrink",
@@ -91,6 +93,7 @@ __all__ = [
     "matmul",
     "op",
     "patched",
+    "register_swap",
     "relu",
     "rms_norm",
     "rope",

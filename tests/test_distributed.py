@@ -1,5 +1,6 @@
 """DTensors, on two processes. Each rank runs every check, and the tests read what they found."""
 
+import copy
 import json
 import os
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import traceback
 from datetime import timedelta
 from functools import partial
+from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 
@@ -14,7 +16,18 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from op_table import CASES, TWINS, close, exact, labels, randn, value_and_gradients, weighed
+from op_table import (
+    CASES,
+    TWINS,
+    close,
+    exact,
+    labels,
+    launched,
+    randn,
+    value_and_gradients,
+    weighed,
+)
+from small_decoders import batch, decoder
 
 import op_by_op as kernels
 from op_by_op.backends import metal
@@ -221,6 +234,48 @@ def adamw_trains_under_ddp_and_fsdp():
             saved = get_optimizer_state_dict(model, ours)
         found = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
         close(found, list(alone.parameters()))
+
+
+def fused_model_gives_the_gradients_of_one_process(wrap, fuse_first):
+    model, tokens = decoder("Qwen3", device="cpu"), batch(4, device="cpu")
+    alone = copy.deepcopy(model)
+    alone(tokens, labels=tokens).loss.backward()
+    report = kernels.fuse(model) if fuse_first else None
+    wrapped = wrap(model)
+    report = report or kernels.fuse(model)
+    own = tokens.chunk(2)[dist.get_rank()]
+    with launched() as launches:
+        output = wrapped(own, labels=own)
+    output.loss.backward()
+    assert "swiglu" in report.swapped.values() and len(launches) > 15
+    # A head that is sharded apart has no whole weight until it is called.
+    assert (output.logits is None) == (wrap is not shard_every_module)
+    found = [p.grad for p in model.parameters()]
+    found = [g.full_tensor() if hasattr(g, "full_tensor") else g for g in found]
+    close(found, [p.grad for p in alone.parameters()])
+
+
+def ddp(model):
+    return torch.nn.parallel.DistributedDataParallel(model)
+
+
+def shard_layers(model, *first):
+    from torch.distributed.fsdp import fully_shard
+
+    for module in (*first, *model.model.layers, model):
+        fully_shard(module, mesh=MESH)
+    return model
+
+
+def shard_every_module(model):
+    norms = [layer.post_attention_layernorm for layer in model.model.layers]
+    return shard_layers(model, *norms, model.model.embed_tokens, model.lm_head)
+
+
+if find_spec("transformers"):
+    for wrap, first in product((ddp, shard_layers, shard_every_module), (True, False)):
+        name = f"fuse_then_{wrap.__name__}" if first else f"{wrap.__name__}_then_fuse"
+        CHECKS[name] = partial(fused_model_gives_the_gradients_of_one_process, wrap, first)
 
 
 @check

@@ -2,12 +2,18 @@
 
 from dataclasses import dataclass
 
-from ..ops.bench_types import Bench
+from ..ops.bench_types import Bench, Peer
 from ..ops.families import families
 from .results import Key
 
 # Each model, and the further ways in which it can use our ops.
-MODELS = {"llama": ("ours+swiglu",), "mobilenet": ()}
+MODELS = {
+    ("llama", "train"): ("ours+swiglu",),
+    ("mobilenet", "train"): (),
+    ("llama", "stock"): ("ours+compile", "ours+all"),
+    ("qwen", "stock"): ("ours+compile", "ours+all"),
+}
+_LIGER = Peer("liger", "", kinds=("step",))  # stock.py applies it to the model.
 
 
 @dataclass(frozen=True)
@@ -43,8 +49,9 @@ def all_cases() -> list[Case]:
     ]
     # Host times come first, because the profiler slows launches down once it has been used.
     cases.sort(key=lambda case: case.kind != "host")
-    # A training step makes its own tensors and model: see training.py.
+    # A training step makes its own tensors and model: see training.py and stock.py.
     return cases + [
-        Case(model, "train", lambda d: (), tuple, kind="step", variants=variants)
-        for model, variants in MODELS.items()
+        Case(model, case, lambda d: (), tuple, kind="step", variants=variants, peers=peers)
+        for (model, case), variants in MODELS.items()
+        for peers in [[_LIGER] if case == "stock" else []]
     ]

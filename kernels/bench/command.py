@@ -83,6 +83,8 @@ def main(args: argparse.Namespace) -> int:
             print(f"Nothing is left to time for {args.output}.")
             return 0
         if not plan:
+            if not any(implementations(case, timer.device) for case in cases):
+                return _refuse("the stock models need transformers, which is not installed")
             return _refuse(f"{' or '.join(args.only)} is not installed, or has none of these rows")
         results.save(args.output)  # Find out now whether the file can be written.
     except ResultsError as error:

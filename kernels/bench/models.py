@@ -34,19 +34,17 @@ class Layer(nn.Module):
         self.to_up = nn.Linear(width, hidden, bias=False)
         self.down = nn.Linear(hidden, width, bias=False)
 
-    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         qkv = self.to_qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
         q, k, v = qkv.permute(2, 0, 3, 1, 4).unbind()
-        # Attention is written out, because the fused form would hide its softmax.
-        scores = rotate(q) * q.shape[-1] ** -0.5 @ rotate(k).mT
-        weights = F.softmax(scores + mask.to(scores.dtype), -1)
-        x = x + self.from_heads((weights @ v).transpose(1, 2).flatten(2))
+        attended = F.scaled_dot_product_attention(rotate(q), rotate(k), v, is_causal=True)
+        x = x + self.from_heads(attended.transpose(1, 2).flatten(2))
         h = self.mlp_norm(x)
         return x + self.down(self.gate(self.to_gate(h), self.to_up(h)))
 
 
 class Llama(nn.Module):
-    """A decoder in Llama's style. It calls rms_norm, softmax, `gate` and cross_entropy."""
+    """A decoder in Llama's style. It calls rms_norm, `gate` and cross_entropy by name."""
 
     def __init__(
         self,
@@ -66,11 +64,9 @@ class Llama(nn.Module):
         self.head = nn.Linear(width, vocabulary, bias=False)
 
     def logits(self, tokens: Tensor) -> Tensor:
-        length = tokens.shape[1]
-        mask = torch.full((length, length), -torch.inf, device=tokens.device).triu(1)
         x = self.embed(tokens)
         for layer in self.layers:
-            x = layer(x, mask)
+            x = layer(x)
         return self.head(self.norm(x))
 
     def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:

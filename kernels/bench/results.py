@@ -150,7 +150,7 @@ def hardware_name(device: torch.device) -> str:
 
 def for_this_machine(device: torch.device) -> Results:
     versions = {"torch": str(torch.__version__)}
-    for name in ("triton", "op-by-op", "flag_gems", "liger_kernel"):
+    for name in ("triton", "op-by-op", "flag_gems", "liger_kernel", "transformers"):
         try:
             versions[name] = metadata.version(name)
         except metadata.PackageNotFoundError:

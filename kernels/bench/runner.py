@@ -1,10 +1,12 @@
 """Run one case: make its tensors, then check and time each implementation in turn."""
 
+import gc
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
@@ -16,16 +18,20 @@ from .cases import Case
 from .job import Call, Function, Job, footprint, tensors
 from .measure import attempt, compiled, measure, stepping
 from .results import Row, Timing
+from .stock import stock_trainer
 from .timing import Timer
-from .training import Fingerprint, Trainer, measure_step
+from .training import Fingerprint, Trainer, measure_step, plain_trainer
 from .verify import difference, difference_in_distribution
 
 # Any other name in a row's timings is a rung of a ladder.
-IMPLEMENTATIONS = ("ours", "ours+swiglu", "eager", "compile", *peers.LIBRARIES)
+VARIANTS = ("ours+swiglu", "ours+compile", "ours+all")
+IMPLEMENTATIONS = ("ours", *VARIANTS, "eager", "compile", *peers.LIBRARIES)
 
 
 def implementations(case: Case, device: torch.device) -> list[str]:
     """Return the implementations that can do this case here."""
+    if case.case == "stock" and not find_spec("transformers"):
+        return []
     rungs = case.ladder if device.type == "cuda" else ()
     return ["ours", *case.variants, *rungs, "eager", "compile", *peers.available(case, device)]
 
@@ -90,6 +96,10 @@ class Runner:
             return job
         return job.with_backward(case.wrt, call("eager", case, job)(), draw.generator)
 
+    def trainer(self, case: Case, name: str) -> Trainer:
+        make = stock_trainer if case.case == "stock" else plain_trainer
+        return make(case.op, name, self.draw(case))
+
     def run(self, case: Case, names: Sequence[str]) -> Row:
         if case.kind == "step":
             row, want = self._start_step(case)
@@ -107,7 +117,7 @@ class Runner:
     def warm(self, case: Case, name: str) -> None:
         """Do the work once, for the sake of the compilers' caches on disk."""
         if case.kind == "step":
-            Trainer(case.op, name, self.draw(case)).backward()
+            self.trainer(case, name).backward()
         else:
             with peers.brief_autotuning() if name == "flaggems" else nullcontext():
                 call(name, case, self.job(case))()
@@ -151,8 +161,9 @@ class Runner:
 
     def _start_step(self, case: Case) -> tuple[Row, Fingerprint]:
         self.timer.release()
-        trainer = Trainer(case.op, "eager", self.draw(case))
-        return Row(*case.key, list(trainer.inputs.shape)), trainer.fingerprint()
+        trainer = self.trainer(case, "eager")
+        return Row(*case.key, list(trainer.batch[0].shape)), trainer.fingerprint()
 
     def _step(self, case: Case, want: Fingerprint, name: str) -> Timing:
-        return measure_step(Trainer(case.op, name, self.draw(case)), want, self.timer)
+        gc.collect()  # A swapped module refers to itself, so an earlier model may linger.
+        return measure_step(self.trainer(case, name), want, self.timer)

@@ -1,14 +1,15 @@
-"""The model rows: one training step with AdamW, under bfloat16 autocast."""
+"""The model rows: one training step with AdamW."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from ..models.patching import patched
 from ..ops import swiglu
 from ..ops.bench_types import Draw
-from ..patching import patched
 from .measure import compiled
 from .models import Llama, MobileNet, silu_gate
 from .results import Timing
@@ -20,45 +21,27 @@ Fingerprint = tuple[float, float]
 TOLERANCES = (0.01, 0.1)
 
 
+@dataclass
 class Trainer:
-    """A model with its batch and optimizer, the same for every implementation."""
+    """A model with its optimizer and one batch. `loss(*batch)` runs inside `block()`."""
 
-    def __init__(self, model: str, implementation: str, draw: Draw) -> None:
-        self.device = draw.device
-        self.block: Callable[[], AbstractContextManager[object]] = nullcontext
-        if implementation.startswith("ours"):
-            self.block = patched
-        fused = implementation == "ours+swiglu"
-        gate = swiglu if fused else silu_gate
-        torch.manual_seed(0)
-        size = draw.size
-        self.model: torch.nn.Module
-        with draw.device:
-            if model == "llama":
-                self.model = Llama(
-                    size(32000), size(2048), 2, size(2048) // size(128), size(5632), gate
-                )
-                self.inputs, self.targets = torch.randint(size(32000), (2, size(8), size(1024)))
-            else:
-                self.model = MobileNet(
-                    size(1000), [size(n) for n in (16, 40, 112, 160)], size(1280)
-                )
-                side = 7 * size(32)  # Four halvings must leave more than one pixel.
-                self.inputs = torch.randn(size(256), side, side, 3).permute(0, 3, 1, 2)
-                self.targets = torch.randint(size(1000), (size(256),))
-        self.loss = compiled(self.model) if implementation == "compile" else self.model
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4, fused=True)
+    model: torch.nn.Module
+    loss: Callable[..., Tensor]
+    optimizer: torch.optim.Optimizer
+    batch: tuple[Tensor, ...]
+    block: Callable[[], AbstractContextManager[object]]
 
     def backward(self) -> Tensor:
         self.optimizer.zero_grad()
-        with self.block(), torch.autocast(self.device.type, torch.bfloat16):
-            loss = self.loss(self.inputs, self.targets)
+        with self.block():
+            loss = self.loss(*self.batch)
         loss.backward()
         return loss.detach()
 
-    def step(self) -> None:
-        self.backward()
+    def step(self) -> Tensor:
+        loss = self.backward()
         self.optimizer.step()
+        return loss
 
     def fingerprint(self) -> Fingerprint:
         loss = self.backward().item()
@@ -67,8 +50,35 @@ class Trainer:
 
     def held_bytes(self) -> int:
         state = [t for moments in self.optimizer.state.values() for t in moments.values()]
-        held = [self.inputs, self.targets, *self.model.parameters(), *self.model.buffers(), *state]
+        held = [*self.batch, *self.model.parameters(), *self.model.buffers(), *state]
         return sum(tensor.nbytes for tensor in held)
+
+
+def plain_trainer(name: str, implementation: str, draw: Draw) -> Trainer:
+    """Train one of models.py under bfloat16 autocast, with PyTorch's AdamW. Ours is `patched`."""
+
+    @contextmanager
+    def block() -> Iterator[None]:
+        redirecting = patched() if implementation.startswith("ours") else nullcontext()
+        with redirecting, torch.autocast(draw.device.type, torch.bfloat16):
+            yield
+
+    torch.manual_seed(0)
+    size = draw.size
+    model: torch.nn.Module
+    with draw.device:
+        if name == "llama":
+            gate = swiglu if implementation == "ours+swiglu" else silu_gate
+            model = Llama(size(32000), size(2048), 2, size(2048) // size(128), size(5632), gate)
+            inputs, targets = torch.randint(size(32000), (2, size(4), size(2048)))
+        else:
+            model = MobileNet(size(1000), [size(n) for n in (16, 40, 112, 160)], size(1280))
+            side = 7 * size(32)  # Four halvings must leave more than one pixel.
+            inputs = torch.randn(size(256), side, side, 3).permute(0, 3, 1, 2)
+            targets = torch.randint(size(1000), (size(256),))
+    loss = compiled(model) if implementation == "compile" else model
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    return Trainer(model, loss, optimizer, (inputs, targets), block)
 
 
 def measure_step(trainer: Trainer, want: Fingerprint, timer: Timer) -> Timing:

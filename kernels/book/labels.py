@@ -63,7 +63,8 @@ CASES = {
     "qwen_head": "Qwen2.5 0.5B, last layer",
     "small_vocabulary": "Llama 2 7B, last layer",
     "frozen_head": "Llama 3.2 1B, frozen last layer",
-    "train": "whole model",
+    "train": "plain PyTorch",
+    "stock": "stock model",
 }
 KINDS = {
     "forward": "forward",
@@ -77,6 +78,8 @@ IMPLEMENTATIONS = {
     "floor": "floor",
     "ours": "ours",
     "ours+swiglu": "ours, with swiglu",
+    "ours+compile": "ours, compiled",
+    "ours+all": "all ours",
     "eager": "eager",
     "compile": "torch.compile",
     "flaggems": "FlagGems",

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from ..bench import micro, results, timing
 from ..bench.cases import Case, all_cases
 from ..bench.results import Key, Results, Row
-from ..bench.runner import IMPLEMENTATIONS, Runner
+from ..bench.runner import IMPLEMENTATIONS, VARIANTS, Runner
 from ..ops.bench_types import Peer
 from ..runtime.choice import device
 from .figures import captioned
@@ -28,7 +28,8 @@ _NO_BACKWARD = "no backward kernel"
 _COLOURS = {
     **COLOURS,
     **dict.fromkeys(("atomic", "textbook"), COLOURS["wrong"]),
-    "ours+swiglu": COLOURS["metal"],
+    **dict.fromkeys(("ours+swiglu", "ours+compile"), COLOURS["metal"]),
+    "ours+all": COLOURS["flaggems"],
     "fused": COLOURS["flash"],
 }
 HOW = "`python -m op_by_op bench` measures this on a GPU."
@@ -232,7 +233,7 @@ def _absent(rows: Sequence[Row]) -> list[str]:
     """Return who lacks a time in one of these rows, but might be looked for in it."""
     # Our own baselines are missed only where they have a bar near by.
     expected = {peer.library for row in rows for peer in _peers(row.op)} & {"flaggems", "liger"}
-    expected |= {name for row in rows for name in row.timings} - {"ours+swiglu"}
+    expected |= {name for row in rows for name in row.timings} - set(VARIANTS)
     return [n for n in IMPLEMENTATIONS if n in expected and any(n not in r.times for r in rows)]
 
 

@@ -49,6 +49,26 @@ def has_own_dispatch(tensor: torch.Tensor) -> bool:
     return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Say whether a call of this module runs a hook, be it its own or one for all modules."""
+    everyone = torch.nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or everyone._global_forward_hooks
+        or everyone._global_forward_pre_hooks
+        or everyone._global_backward_hooks
+        or everyone._global_backward_pre_hooks
+    )
+
+
+def members_of(module: torch.nn.Module) -> dict[str, Any]:
+    """Return a module's own parameters, buffers and children, with those that are None."""
+    return {**module._parameters, **module._buffers, **module._modules}
+
+
 def changing_zero_tensors() -> AbstractContextManager[Any]:
     """Lift the rule that a zero tensor is immutable."""
     keys = torch._C.DispatchKeySet(torch._C.DispatchKey.ZeroTensor)

@@ -12,12 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from . import ops
-from .ops.linear_cross_entropy.products import own_products
-from .runtime.launching import this_thread
-from .runtime.private import FakeTensor
-from .runtime.recomputation import restore_in_checkpoints
-from .runtime.sharding import is_distributed
+from .. import ops
+from ..ops.linear_cross_entropy.products import own_products
+from ..runtime.launching import this_thread
+from ..runtime.private import FakeTensor
+from ..runtime.recomputation import restore_in_checkpoints
+from ..runtime.sharding import is_distributed
 
 Twin = tuple[str, Callable[..., torch.Tensor]]
 _PLAIN = {torch.Tensor, torch.nn.Parameter, FakeTensor}

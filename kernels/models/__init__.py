@@ -1,0 +1,1 @@
+"""Two ways to run an existing model on our kernels: `patched` and `fuse`."""
