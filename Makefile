@@ -41,7 +41,7 @@ $(BIN)/python:
 		echo "Name another, as in: make $(MAKECMDGOALS) PYTHON=python3.12" >&2; exit 1; }
 	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
 
-# transformers, which only the tests use, brings Hugging Face's `kernels`. That is removed, so that
+# transformers, which only the tests and the benchmark use, brings Hugging Face's `kernels`. That is removed, so that
 # `import kernels` is this package here.
 $(READY): requirements.txt pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -r requirements.txt

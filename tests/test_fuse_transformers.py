@@ -88,6 +88,23 @@ def test_padding_positions_and_the_options_of_the_loss():
         close(step(model, **inputs), step(twin, **inputs))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_with_no_labels_the_loss_is_nan_and_the_gradients_are_zero(dtype):
+    model, _ = pair(num_hidden_layers=1)
+    loss, gradients = step(model.to(dtype), labels=torch.full_like(batch(), -100))
+    assert loss.isnan() and not any(gradient.any() for gradient in gradients.values())
+
+
+def test_in_bfloat16_the_logits_gradient_is_rounded_where_pytorch_rounds_it():
+    model, twin = (each.bfloat16() for each in pair(num_hidden_layers=0))
+    for each in (model, twin):
+        nn.init.zeros_(each.lm_head.weight)
+        nn.init.ones_(each.model.embed_tokens.weight)
+        nn.init.ones_(each.model.norm.weight)
+    ours, theirs = (step(each)[1]["lm_head.weight"] for each in (model, twin))
+    assert ours.any() and torch.equal(ours, theirs)
+
+
 def test_only_training_with_labels_drops_the_logits():
     (model, twin), tokens = pair(), batch()
     ours, theirs = (m(tokens, labels=tokens, output_hidden_states=True) for m in (model, twin))

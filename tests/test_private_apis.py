@@ -188,6 +188,26 @@ def test_jit_tracing():
     assert traced
 
 
+@pytest.mark.parametrize(
+    "kind", ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"]
+)
+def test_every_kind_of_hook_is_seen(kind):
+    module = torch.nn.Tanh()
+    for_all = getattr(torch.nn.modules.module, f"register_module_{kind}")
+    for register in (getattr(module, f"register_{kind}"), for_all):
+        with register(lambda *_: None):
+            assert private.has_hooks(module)
+        assert not private.has_hooks(module)
+
+
+def test_a_modules_members_include_those_that_are_none():
+    norm = torch.nn.BatchNorm1d(2, affine=False)
+    norm.child = torch.nn.Tanh()
+    members = private.members_of(norm)
+    assert members["weight"] is None and members["child"] is norm.child
+    assert members["running_mean"] is norm.running_mean
+
+
 def test_forward_mode():
     assert (private.in_forward_mode(), private.forward_mode_depth()) == (False, 0)
     assert not private.in_dual_level()

@@ -16,8 +16,8 @@ def test_the_example_runs():
     assert names["x"].grad.shape == (8, 64)
 
 
-def test_the_table_is_the_recorded_one():
-    assert headline.table() in README
+def test_the_tables_are_the_recorded_ones():
+    assert headline.step_table() in README and headline.op_table() in README
 
 
 def test_every_link_leads_to_a_file():

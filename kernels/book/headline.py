@@ -1,44 +1,55 @@
-"""The README's recorded figure and table: `python -m op_by_op.book.headline FILE.svg`."""
+"""The README's recorded figure and tables: `python -m op_by_op.book.headline FILE.svg`."""
 
 import argparse
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-from ..bench.results import Row
 from .speed import recorded
 from .style import COLOURS, use_style
 
 OPS = ("relu", "swiglu", "clamp", "huber_loss", "softmax", "layer_norm", "cross_entropy")
 NAMES = {"ours": "Op by Op", "compile": "torch.compile", "eager": "eager PyTorch"}
+RIVALS = {"ours": "Op by Op", "compile": "torch.compile", "liger": "Liger", "eager": NAMES["eager"]}
+MODELS = {"llama": "Llama 3.2 1B", "qwen": "Qwen3 1.7B"}
 
 
-def _rows() -> list[Row]:
-    return [recorded(op, kind="forward_backward") for op in OPS]
+def _step(model: str) -> list[tuple[float, float]]:
+    """Return each implementation's milliseconds and gigabytes."""
+    row = recorded(model, "stock", kind="step")
+    return [(row.times[n] / 1e3, (row.timings[n].peak_bytes or 0) / 1e9) for n in RIVALS]
 
 
-def table() -> str:
-    """Return the times as Markdown."""
+def step_table() -> str:
+    """Return the training steps as Markdown."""
+    lines = [f"| Model | {' | '.join(RIVALS.values())} |", "|---|--:|--:|--:|--:|"]
+    for model, label in MODELS.items():
+        cells = " | ".join(f"{time:.1f} ms, {peak:.1f} GB" for time, peak in _step(model))
+        lines.append(f"| {label} | {cells} |")
+    return "\n".join(lines)
+
+
+def op_table() -> str:
+    """Return the ops' times as Markdown."""
     lines = [f"| Op | Floor | {' | '.join(NAMES.values())} |", "|---|--:|--:|--:|--:|"]
-    for row in _rows():
+    for op in OPS:
+        row = recorded(op, kind="forward_backward")
         times = [row.floor, *(row.times[name] for name in NAMES)]
-        lines.append(f"| `{row.op}` | {' | '.join(f'{time:,.0f}' for time in times)} |")
+        lines.append(f"| `{op}` | {' | '.join(f'{time:,.0f}' for time in times)} |")
     return "\n".join(lines)
 
 
 def draw(path: Path) -> None:
     use_style()
-    rows = _rows()
-    fig, ax = plt.subplots(figsize=(8.5, 2.7))
-    for k, (name, label) in enumerate(NAMES.items()):
-        places = [index + 0.27 * (k - 1) for index in range(len(OPS))]
-        ratios = [row.over_floor(name) for row in rows]
-        ax.bar(places, ratios, 0.25, color=COLOURS[name], label=label)
-    ax.axhline(1, color=COLOURS["floor"], linestyle="--", linewidth=1.2)
-    ax.set_xticks(range(len(OPS)), OPS)
-    ax.set(ylabel="time over the floor", title="Forward plus backward on an H100. Lower is faster.")
-    ax.grid(False, axis="x")
-    ax.legend(ncols=3, loc="upper left")
+    fig, axes = plt.subplots(1, 2, sharey=True, figsize=(8.5, 2.3))
+    labels = "time (ms)", "peak memory (GB)"
+    for ax, values, label in zip(axes, zip(*_step("llama"), strict=True), labels, strict=True):
+        bars = ax.barh(list(RIVALS.values()), values, color=[COLOURS[name] for name in RIVALS])
+        ax.bar_label(bars, fmt=" %.1f")
+        ax.set(xlabel=label, xlim=(0, 1.15 * max(values)))
+        ax.grid(False, axis="y")
+    axes[0].invert_yaxis()
+    fig.suptitle("One training step of a four-layer Llama on an H100. Less is better.", size=11)
     # Opaque, because the page around it may be dark.
     fig.savefig(path, facecolor="white", metadata={"Date": None, "Creator": None})
     plt.close(fig)
@@ -48,4 +59,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("figure", type=Path)
     draw(parser.parse_args().figure)
-    print(table())
+    print(step_table(), op_table(), sep="\n\n")

@@ -71,6 +71,8 @@ class _Recorder(TorchDispatchMode):
             return result
         name = func.__name__.partition(".")[0]
         reads, writes = list(_tensors([args, *(kwargs or {}).values()])), list(_tensors([result]))
+        if not reads and not writes:  # A question about dtypes, say.
+            return result
         in_place = name.endswith("_") or "out" in (kwargs or {})
         if len(self.steps) > before:
             # A registered op allocates out of our sight, but says which tensors are its results.

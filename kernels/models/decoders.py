@@ -75,22 +75,30 @@ def loss_of(hidden: Tensor, head: Any, labels: Tensor, options: dict[str, Any]) 
     ignored, count = options.get("ignore_index", -100), options.get("num_items_in_batch")
     if (targets := options.get("shift_labels")) is None:
         targets = nn.functional.pad(labels, (0, 1), value=ignored)[..., 1:]
-    kind = hidden.device.type
+    targets, kind = targets.flatten().to(hidden.device), hidden.device.type
+    # With gradient accumulation, Trainer passes the number of labels in all the micro-batches.
+    count = (targets != ignored).sum() if count is None else count
+    if not isinstance(count, Tensor):
+        count = targets.new_full((), count, dtype=torch.float32)
+    share = 1 / count.to(hidden.device, torch.promote_types(hidden.dtype, torch.float32))
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
+    # Nearly every target's gradient is the same number, -share, so its rounding does not average
+    # out. As a class weight, the share goes in before that rounding, as it does in PyTorch.
+    # In float16 it would underflow, and wider dtypes have no need of it.
+    early = dtype == torch.bfloat16
     # Under autocast our op returns a float32 loss, as transformers does with 16-bit weights too.
-    widen = hidden.dtype in (torch.float16, torch.bfloat16) and not torch.is_autocast_enabled(kind)
-    with torch.autocast(kind, hidden.dtype) if widen else nullcontext():
-        loss = ops.linear_cross_entropy(
+    with torch.autocast(kind, dtype) if dtype.itemsize == 2 else nullcontext():
+        total = ops.linear_cross_entropy(
             hidden.flatten(0, -2),
             head.weight,
-            targets.flatten().to(hidden.device),
+            targets,
             linear_bias=head.bias,
-            reduction="mean" if count is None else "sum",
+            weight=share.expand(len(head.weight)) if early else None,
+            reduction="sum",
             ignore_index=ignored,
         )
-    # With gradient accumulation, Trainer passes the number of labels in all the micro-batches.
-    if count is None:
-        return loss
-    return loss / (count.to(loss.device) if isinstance(count, Tensor) else count)
+    # With no label at all, the loss is NaN and the gradients are zero.
+    return (total if early else total * share.nan_to_num(posinf=0)) + 0 * share
 
 
 def _with_loss(model: Any) -> Forward:
