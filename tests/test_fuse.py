@@ -99,6 +99,7 @@ class Scaled(nn.LayerNorm):
         (lambda: nn.Embedding(3, 2, sparse=True), "sparse"),
         (lambda: nn.Embedding(3, 2, max_norm=1.0), "max_norm"),
         (nn.Softmax, "no dim"),
+        (lambda: nn.utils.parametrizations.weight_norm(nn.Embedding(3, 2)), "parametrized"),
         (lambda: Scaled(4), "overrides"),
     ],
 )
@@ -134,6 +135,19 @@ def test_bad_arguments(norm):
     with pytest.raises(TypeError, match="example"):
         kernels.register_swap(nn.Tanh, torch.ones(2))
     assert "forward" not in vars(norm)
+
+
+def test_a_later_change_of_class_is_honoured(norm, monkeypatch):
+    kernels.fuse(norm)
+    x, compiled = randn(2, 6), torch.compile(lambda x: norm(x), fullgraph=True, backend="eager")
+    expected = norm(x)
+    norm.__class__ = type("Sharded", (nn.LayerNorm,), {})
+    assert launches(norm, x) == launches(compiled, x) == 1
+    norm.__class__ = Scaled
+    close((norm(x), compiled(x)), (2 * expected, 2 * expected))
+    norm.__class__ = nn.LayerNorm
+    monkeypatch.setattr(nn.LayerNorm, "forward", lambda self, x: x)
+    assert norm(x) is x
 
 
 def test_the_input_may_come_by_keyword(norm):

@@ -14,6 +14,7 @@ from small_decoders import VOCABULARY, batch, decoder
 from torch import nn
 
 import op_by_op as kernels
+from op_by_op.models import fusing
 
 transformers = pytest.importorskip("transformers")
 SWAPS = {
@@ -284,6 +285,38 @@ def test_it_does_not_fuse_across_a_changed_child(change, fuse_first):
         assert kernels.fuse(model).left.keys() >= {"", "model.layers.0", "model.layers.0.mlp"}
     assert operators(model).keys() == {"embedding_forward", "norm_forward", "rope_rotate"}
     close(step(model), step(twin))
+
+
+@pytest.mark.parametrize("fuse_first", [True, False])
+def test_rope_does_not_trust_hooked_tables(fuse_first):
+    model, twin = (decoder(num_hidden_layers=1) for _ in range(2))
+    if fuse_first:
+        kernels.fuse(model)
+        model = copy.deepcopy(model)
+    for each in (model, twin):
+        each.model.rotary_emb.register_forward_hook(
+            lambda module, inputs, tables: [t[..., :4].repeat_interleave(2, -1) for t in tables]
+        )
+    kernels.fuse(model)
+    assert "rope_rotate" not in operators(model)
+    close(step(model), step(twin))
+
+
+def test_a_child_with_children_or_a_registered_swap_is_still_called(monkeypatch):
+    monkeypatch.setattr(fusing, "_registered", {})
+    model = decoder(num_hidden_layers=1)
+    model.model.layers[0].mlp.act_fn = nn.Sequential(nn.SiLU())
+    norm_class = type(model.model.norm)
+    kernels.register_swap(norm_class, lambda _: torch.randn(2, 32))(norm_class.forward)
+    left = kernels.fuse(model).left
+    assert "act_fn" in left["model.layers.0.mlp"] and "registered" in left["model.layers.0"]
+
+
+def test_a_norm_with_a_narrower_weight_keeps_its_own_dtype():
+    norm = decoder(num_hidden_layers=0).model.norm.bfloat16()
+    x = torch.randn(2, 32, device=kernels.device())
+    expected = norm(x)
+    assert kernels.fuse(norm).swapped and torch.equal(norm(x), expected)
 
 
 def test_a_hook_for_all_modules_sees_every_call():

@@ -5,6 +5,7 @@ depend on more than a small input can show, so they take only the families' own 
 """
 
 import inspect
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from types import CellType, FunctionType, SimpleNamespace
@@ -36,9 +37,15 @@ def _promoted(normed: Tensor, weight: Tensor) -> Tensor:
     return normed.to(torch.promote_types(normed.dtype, weight.dtype))
 
 
+def _suits(x: Tensor, weight: Tensor) -> bool:
+    """Families disagree about the result's dtype if only the weight has 16 bits."""
+    agreed = takes(x, weight) and (weight.dtype == x.dtype or weight.dtype.itemsize > 2)
+    return agreed and x.shape[-1:] == weight.shape
+
+
 def norm_forward(norm: Any, x: Tensor) -> Tensor | None:
     weight = norm.weight
-    if not takes(x, weight) or x.shape[-1:] != weight.shape:
+    if not _suits(x, weight):
         return None
     with _without_autocast(x):
         return _promoted(ops.rms_norm(x, weight.shape, weight, _eps(norm)), weight)
@@ -53,7 +60,7 @@ def layer_forward(layer: Any, x: Tensor, *others: Any, **kwargs: Any) -> Tensor 
     norm = layer.post_attention_layernorm
     # Some releases checkpoint inside the class's forward. Its norms are still our kernels.
     checkpointed = layer.gradient_checkpointing and layer.training
-    if others or checkpointed or not takes(x, norm.weight):
+    if others or checkpointed or not _suits(x, norm.weight):
         return None
     kwargs = {"attention_mask": None, "position_embeddings": None} | kwargs
     attended, _ = layer.self_attn(hidden_states=layer.input_layernorm(x), **kwargs)
@@ -196,7 +203,12 @@ def _layer_swap(layer: Any) -> Swap | str:
     return Swap("add_rms_norm", layer_forward, compare, absorbs="post_attention_layernorm")
 
 
-def _attention_swap(attention: Any) -> Swap | str:
+def _attention_swap(attention: Any, model: nn.Module) -> Swap | str:
+    # We read half of each table, which is right for the tables that the stock module makes.
+    owners = (owner for owner in model.modules() if "rotary_emb" in dict(owner.named_children()))
+    tables_from: Any = next((o.rotary_emb for o in owners if attention in o.modules()), None)
+    if tables_from is None or not _is_stock(tables_from):
+        return "its tables do not come from a stock rotary_emb"
     code = inspect.unwrap(type(attention).forward).__code__
     if _ROTATION not in code.co_names:
         return f"its forward does not call {_ROTATION}"
@@ -216,7 +228,7 @@ def _attention_swap(attention: Any) -> Swap | str:
     inputs = values(2, 4, 3, WIDTH), values(2, 2, 3, WIDTH, seed=2), values(2, 3, WIDTH // 2)
     old, new = partial(on_angles, stock), partial(on_angles, ours)
     compare = partial(difference, nn.Module(), new, [(inputs, {})], old=old, modes=[True])
-    return Swap("rope", forward, compare)
+    return Swap("rope", forward, compare, trusts=(tables_from,))
 
 
 def _loss_swap(model: Any) -> Swap | str:
@@ -251,21 +263,26 @@ def _is_norm(module: Any) -> bool:
     return named and has_eps and isinstance(weight, Tensor) and weight.dim() == 1
 
 
-def find(module: nn.Module) -> Swap | str | None:
+def _is_stock(module: nn.Module) -> bool:
+    files = [f"transformers.models.{family}.modeling_{family}" for family in FAMILIES]
+    return _namespace(module).get("__name__") in files
+
+
+def find(module: nn.Module, model: nn.Module) -> Swap | str | None:
     """Return the module's swap, or the reason to leave it, or None if it is not such a module."""
     children = dict(module.named_children()).keys()
     if _is_norm(module) or children >= {"gate_proj", "up_proj", "down_proj", "act_fn"}:
         if len(inspect.signature(module.forward).parameters) != 1:
             return "its forward takes more than one input"
         return _norm_swap(module) if _is_norm(module) else _mlp_swap(module)
-    for names, make in [
+    makers: list[tuple[set[str], Callable[[Any], Swap | str]]] = [
         ({"input_layernorm", "self_attn", "post_attention_layernorm", "mlp"}, _layer_swap),
-        ({"q_proj", "k_proj", "v_proj", "o_proj"}, _attention_swap),
+        ({"q_proj", "k_proj", "v_proj", "o_proj"}, partial(_attention_swap, model=model)),
         ({"model", "lm_head"}, _loss_swap),
-    ]:
+    ]
+    for names, make in makers:
         if children >= names:
-            stock = [f"transformers.models.{family}.modeling_{family}" for family in FAMILIES]
-            if _namespace(module).get("__name__") not in stock:
+            if not _is_stock(module):
                 return "its forward is not that of transformers' Llama, Mistral, Qwen2 or Qwen3"
             return make(module)
     return None

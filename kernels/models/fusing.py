@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
-from ..runtime.private import has_hooks
 from . import decoders, layers, swaps
 from .probing import difference
 from .swaps import Forward, Swap
@@ -49,7 +49,8 @@ def register_swap(module_class: type[nn.Module], example: Example) -> Callable[[
 
     The function takes the module and then the arguments of its `forward`. It may return None to
     leave a call to that `forward`. Its name stands for it in `fuse`'s report and in `ops`.
-    `example(module)` returns a small float32 input, or a tuple of arguments, for the comparison.
+    `example(module)` returns a small float32 input, or a tuple of arguments, and the two forwards
+    are compared on that alone. If the function skips a child, that child's hooks do not run.
     A later registration for the class replaces this one, and both come before our own swaps.
     """
     if not (isinstance(module_class, type) and issubclass(module_class, nn.Module)):
@@ -95,25 +96,32 @@ def _objection(module: nn.Module, swap: Swap, chosen: set[str]) -> str | None:
         return "its forward has been replaced or wrapped"
     if swap.absorbs:
         child = getattr(module, swap.absorbs)
-        if has_hooks(child) or swaps.is_wrapped(child):
-            return f"its {swap.absorbs} is hooked, wrapped or sharded apart"
+        if isinstance(child, tuple(_registered)):
+            return f"its {swap.absorbs} has a registered swap"
+        if not swaps.is_bare(child) or any(True for _ in child.children()):
+            return f"its {swap.absorbs} is hooked, wrapped or sharded separately"
+    if not all(map(swaps.is_bare, swap.trusts)):
+        return "a module that it relies on is hooked or wrapped"
+    if parametrize.is_parametrized(module):
+        return "it is parametrized"
     return swap.difference()
 
 
 def fuse(model: nn.Module, ops: Iterable[str] | None = None) -> Report:
-    """Make a model's modules call our kernels wherever that is faster, in place.
+    """Swap, in place, the modules of a model for which our kernels are faster on large batches.
 
     In the Llama, Mistral, Qwen2 and Qwen3 of transformers, that is the norms (`rms_norm`, and
     `add_rms_norm` with the residual add inside a layer), `rope`, the MLP's `swiglu`, the
     `embedding`, and the last layer with its loss (`linear_cross_entropy`). The loss is swapped only
     in training mode with labels, and **the output's `logits` is then None**. In any model, it is
-    these layers of `torch.nn`: RMSNorm, LayerNorm, Embedding, Dropout, Softmax, LogSoftmax, GLU,
-    HuberLoss, CrossEntropyLoss, and a large Linear whose sizes 8 does not divide.
+    norms and MLPs that are written as Llama's are, and the layers of `torch.nn` for `rms_norm`,
+    `layer_norm`, `embedding`, `dropout`, `softmax`, `log_softmax`, `glu`, `huber_loss` and
+    `cross_entropy`. It also takes a large `linear` with a size that is not a multiple of 8.
     `ops=["rope", "swiglu"]` takes only those.
 
     A swap is kept only if it agrees with the module's own forward on a small input. One that does
-    a child's work steps aside whenever that child is hooked, wrapped or sharded apart. Classes,
-    parameters and `state_dict` keys do not change.
+    a child's work falls back to that forward whenever the child is hooked, wrapped or sharded
+    separately. Classes, parameters and `state_dict` keys do not change.
 
     In the report that it returns, `swapped` maps each swapped module's name to its op, `left` maps
     the others that it considered to the reason, and `undo()` restores the model.
@@ -123,7 +131,7 @@ def fuse(model: nn.Module, ops: Iterable[str] | None = None) -> Report:
     chosen, left, kept = _chosen(ops), {}, {}
     with torch.device("cpu"):  # The small inputs are made there, even under a default device.
         for name, module in model.named_modules():
-            found = _find_registered(module) or layers.find(module) or decoders.find(module)
+            found = _find_registered(module) or layers.find(module) or decoders.find(module, model)
             if isinstance(found, str):
                 left[name] = found
             elif found and (reason := _objection(module, found, chosen)):

@@ -152,7 +152,7 @@ def find(module: nn.Module) -> Swap | str | None:
     if isinstance(module, nn.Linear):
         sizes = module.in_features, module.out_features
         if min(sizes) < 256 or all(size % 8 == 0 for size in sizes):
-            return "cuBLAS is as fast, except on a large weight whose sizes 8 does not divide"
+            return "cuBLAS is as fast at these sizes"
     if isinstance(module, nn.Embedding) and (module.sparse or module.max_norm is not None):
         return "our embedding has neither max_norm nor sparse"
     if isinstance(module, nn.Embedding) and not module.weight.is_floating_point():

@@ -15,7 +15,8 @@ from ..runtime.private import has_hooks
 
 Forward = Callable[..., Any]
 
-# A module has this attribute while its swap is on, and our `forward` has it always.
+# A module has this attribute while its swap is on. It holds the modules that the swap trusts, so
+# that a deep copy trusts its own. Our `forward` has the attribute too.
 _MARK = "_op_by_op_swap"
 
 
@@ -26,6 +27,7 @@ class Swap(NamedTuple):
     forward: Forward
     difference: Callable[[], str | None]  # Runs the old and the new, and says how they differ.
     absorbs: str | None = None  # The child whose work `forward` does without calling it.
+    trusts: tuple[nn.Module, ...] = ()  # Other modules, whose results `forward` takes for granted.
 
 
 def takes(*tensors: Tensor | None) -> bool:
@@ -75,23 +77,36 @@ def is_wrapped(module: nn.Module) -> bool:
     return function is not type(module).forward and not is_ours(module)
 
 
+def is_bare(module: nn.Module) -> bool:
+    """Say whether a call of the module does only what its class's forward does."""
+    return not has_hooks(module) and not is_wrapped(module)
+
+
 def is_on(module: nn.Module) -> bool:
     return hasattr(module, _MARK) and is_ours(module)
 
 
 def install(module: nn.Module, swap: Swap) -> None:
     """Give the module a forward of its own. Its class, parameters and children stay as they are."""
-    new, absorbs = swap.forward, swap.absorbs
+    cls, stock, new, absorbs = type(module), type(module).forward, swap.forward, swap.absorbs
     absorbed_class = type(getattr(module, absorbs)) if absorbs else None
     names = list(inspect.signature(module.forward).parameters)
 
-    def may_skip(child: nn.Module) -> bool:
-        # FSDP2 and parametrizations change a module's class, and LoRA replaces the module.
-        return type(child) is absorbed_class and not has_hooks(child) and not is_wrapped(child)
+    def still_holds(self: nn.Module) -> bool:
+        if not hasattr(self, _MARK) or cls.forward is not stock:
+            return False
+        if type(self) is not cls and not _inherits_forward(type(self), cls):
+            return False
+        if absorbs:
+            # FSDP2 and parametrizations change a module's class, and LoRA replaces the module.
+            child = getattr(self, absorbs)
+            if type(child) is not absorbed_class or not is_bare(child):
+                return False
+        return all(is_bare(other) for other in getattr(self, _MARK))
 
-    @wraps(type(module).forward)  # Trainer and `generate` read the signature.
+    @wraps(stock)  # Trainer and `generate` read the signature.
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if hasattr(self, _MARK) and (absorbs is None or may_skip(getattr(self, absorbs))):
+        if still_holds(self):
             given, named = _by_position(names, args, kwargs)
             if (result := new(self, *given, **named)) is not None:
                 return result
@@ -102,7 +117,7 @@ def install(module: nn.Module, swap: Swap) -> None:
     setattr(function, _MARK, function.__code__)
     # A deep copy binds the method to the new module. A pickle keeps only its name, `forward`.
     module.forward = MethodType(forward, module)
-    setattr(module, _MARK, True)
+    setattr(module, _MARK, swap.trusts)
 
 
 def remove(module: nn.Module) -> None:
@@ -110,6 +125,12 @@ def remove(module: nn.Module) -> None:
     vars(module).pop(_MARK, None)
     if is_ours(module):
         del module.forward
+
+
+@torch.compiler.assume_constant_result
+def _inherits_forward(subclass: Any, cls: Any) -> bool:
+    """transformers wraps a layer's forward again for each subclass, such as the one FSDP2 makes."""
+    return inspect.unwrap(subclass.forward) is inspect.unwrap(cls.forward)
 
 
 def _by_position(names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
