@@ -130,6 +130,8 @@ def not_reached(built, paths):
         for path in paths
         for node in ast.parse(path.read_text()).body
         if isinstance(node, ast.FunctionDef) and node.decorator_list
+        # The compiler runs such a function itself, so it leaves no code.
+        if ast.unparse(node.decorator_list[0]) != "triton.constexpr_function"
     ]
     assert functions
     return [
@@ -236,6 +238,13 @@ def test_products_fit_the_shared_memory_of_each_gpu(arch, limit, dtype):
 def test_attention_fits_the_shared_memory_of_other_gpus(arch, kib, dtype, size, masked):
     built = compiled(*attention(dtype, size, masked=masked), arch=arch, shared_bytes=kib * 2**10)
     assert 0 < max(kernel.metadata.shared for kernel in built) <= kib * 2**10
+
+
+@pytest.mark.family("attention")
+@pytest.mark.parametrize(("arch", "wide"), [(89, False), (90, True)])
+def test_float32_scores_are_summed_in_float64_only_where_that_is_fast(arch, wide):
+    built = compiled(*attention(torch.float32, 16), arch=arch)
+    assert {".f64" in kernel.asm["ptx"] for kernel in built} == {wide}
 
 
 def test_a_tile_is_vectorised_at_multiples_of_8():

@@ -113,7 +113,7 @@ def fuse(model: nn.Module, ops: Iterable[str] | None = None) -> Report:
     In the Llama, Mistral, Qwen2 and Qwen3 of transformers, that is the norms (`rms_norm`, and
     `add_rms_norm` with the residual add inside a layer), `rope`, the MLP's `swiglu`, the
     `embedding`, and the last layer with its loss (`linear_cross_entropy`). The loss is swapped only
-    in training mode with labels, and **the output's `logits` is then None**. In any model, it is
+    in training mode with labels, and the output's `logits` is then None. In any model, it is
     norms and MLPs that are written as Llama's are, and the layers of `torch.nn` for `rms_norm`,
     `layer_norm`, `embedding`, `dropout`, `softmax`, `log_softmax`, `glu`, `huber_loss` and
     `cross_entropy`. It also takes a large `linear` with a size that is not a multiple of 8.

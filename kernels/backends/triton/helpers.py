@@ -154,10 +154,3 @@ def sum_partials(partials_ptr, total_ptr, count, n, ROWS: tl.constexpr, BLOCK: t
         mask = (row < count) & (column < n)[None, :]
         total += tl.load(partials_ptr + row * n + column[None, :], mask, other=0)
     tl.store(total_ptr + column, tl.sum(total, axis=0), column < n)
-
-
-@triton.constexpr_function
-def has_float64_tensor_cores():
-    """An A100 and an H100 multiply float64 tiles as fast as float32 ones."""
-    gpu = tl.target_info.current_target()
-    return gpu is not None and gpu.arch in (80, 90)

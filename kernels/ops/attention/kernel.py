@@ -17,7 +17,7 @@ compiler leaves out every line that uses them.
 import triton
 import triton.language as tl
 
-from ...backends.triton.helpers import coordinates, has_float64_tensor_cores, multiple_of
+from ...backends.triton.helpers import coordinates, multiple_of
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # The lowest finite float32.
@@ -85,6 +85,13 @@ def own_tile(tiles, heads, band):
     first_head, index = program // (band * tiles) * band, program % (band * tiles)
     width = tl.minimum(band, head_count - first_head)
     return index // width, coordinates(first_head + index % width, heads)
+
+
+@triton.constexpr_function
+def has_float64_tensor_cores():
+    """An A100 and an H100 multiply float64 tiles as fast as float32 ones."""
+    gpu = tl.target_info.current_target()
+    return gpu is not None and gpu.arch in (80, 90)
 
 
 @triton.jit
