@@ -6,14 +6,14 @@ from ..ops.bench_types import Bench, Peer
 from ..ops.families import families
 from .results import Key
 
-# Each model, and the further ways in which it can use our ops.
-MODELS = {
-    ("llama", "train"): ("ours+swiglu",),
-    ("mobilenet", "train"): (),
-    ("llama", "stock"): ("ours+compile", "ours+all"),
-    ("qwen", "stock"): ("ours+compile", "ours+all"),
-}
 _LIGER = Peer("liger", "", kinds=("step",))  # stock.py applies it to the model.
+# Each model and case, the further ways in which it can use our ops, and its peers.
+MODELS = [
+    ("llama", "train", ("ours+swiglu",), ()),
+    ("mobilenet", "train", (), ()),
+    ("llama", "stock", ("ours+compile", "ours+all"), (_LIGER,)),
+    ("qwen", "stock", ("ours+compile", "ours+all"), (_LIGER,)),
+]
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,5 @@ def all_cases() -> list[Case]:
     # A training step makes its own tensors and model: see training.py and stock.py.
     return cases + [
         Case(model, case, lambda d: (), tuple, kind="step", variants=variants, peers=peers)
-        for (model, case), variants in MODELS.items()
-        for peers in [[_LIGER] if case == "stock" else []]
+        for model, case, variants, peers in MODELS
     ]

@@ -42,7 +42,7 @@ def stock_model(name: str, draw: Draw, **settings: Any) -> Any:
 
 
 def batches(vocabulary: int, draw: Draw) -> Iterator[Tensor]:
-    """Yield tokens that follow Zipf's law, and in which half are the one before plus 1."""
+    """Yield tokens drawn by Zipf's law. Half are replaced by the previous draw plus 1."""
     generator = torch.Generator(draw.device).manual_seed(0)
     shape = draw.size(4), draw.size(2048)
     while True:

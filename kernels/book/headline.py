@@ -10,19 +10,19 @@ from .style import COLOURS, use_style
 
 OPS = ("relu", "swiglu", "clamp", "huber_loss", "softmax", "layer_norm", "cross_entropy")
 NAMES = {"ours": "Op by Op", "compile": "torch.compile", "eager": "eager PyTorch"}
-RIVALS = {"ours": "Op by Op", "compile": "torch.compile", "liger": "Liger", "eager": NAMES["eager"]}
+STEPS = {"ours": "Op by Op", "compile": "torch.compile", "liger": "Liger", "eager": NAMES["eager"]}
 MODELS = {"llama": "Llama 3.2 1B", "qwen": "Qwen3 1.7B"}
 
 
 def _step(model: str) -> list[tuple[float, float]]:
     """Return each implementation's milliseconds and gigabytes."""
     row = recorded(model, "stock", kind="step")
-    return [(row.times[n] / 1e3, (row.timings[n].peak_bytes or 0) / 1e9) for n in RIVALS]
+    return [(row.times[n] / 1e3, (row.timings[n].peak_bytes or 0) / 1e9) for n in STEPS]
 
 
 def step_table() -> str:
     """Return the training steps as Markdown."""
-    lines = [f"| Model | {' | '.join(RIVALS.values())} |", "|---|--:|--:|--:|--:|"]
+    lines = [f"| Model | {' | '.join(STEPS.values())} |", "|---|--:|--:|--:|--:|"]
     for model, label in MODELS.items():
         cells = " | ".join(f"{time:.1f} ms, {peak:.1f} GB" for time, peak in _step(model))
         lines.append(f"| {label} | {cells} |")
@@ -44,7 +44,7 @@ def draw(path: Path) -> None:
     fig, axes = plt.subplots(1, 2, sharey=True, figsize=(8.5, 2.3))
     labels = "time (ms)", "peak memory (GB)"
     for ax, values, label in zip(axes, zip(*_step("llama"), strict=True), labels, strict=True):
-        bars = ax.barh(list(RIVALS.values()), values, color=[COLOURS[name] for name in RIVALS])
+        bars = ax.barh(list(STEPS.values()), values, color=[COLOURS[name] for name in STEPS])
         ax.bar_label(bars, fmt=" %.1f")
         ax.set(xlabel=label, xlim=(0, 1.15 * max(values)))
         ax.grid(False, axis="y")
