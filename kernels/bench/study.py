@@ -41,19 +41,6 @@ def recorded() -> dict[str, Any]:
     return json.loads(RECORDED.read_bytes())
 
 
-def kernel_times(trainer: Trainer, steps: int = 3) -> dict[str, float]:
-    """Return the microseconds of a step that the GPU spends in each kernel."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(steps):
-            trainer.step()
-        torch.cuda.synchronize()
-    times: Any = Counter()
-    for event in profile.events():
-        if event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation:
-            times[event.name] += event.time_range.elapsed_us() / steps
-    return times
-
-
 def by_kind(times: dict[str, float]) -> dict[str, int]:
     """Add the times up by KINDS. A kernel is ours if a Triton function of ours has its name.
 
@@ -99,7 +86,7 @@ def study(timer: CudaTimer) -> dict[str, Any]:
 
     def profile(trainer: Trainer) -> dict[str, int]:
         trainer.step()
-        return by_kind(kernel_times(trainer))
+        return by_kind(timer.kernel_times(trainer.step, calls=3))
 
     draw = Draw(timer.device, "bfloat16")
     want = fresh("eager").fingerprint()

@@ -4,6 +4,7 @@ import math
 import statistics
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -128,7 +129,9 @@ class CudaTimer(Timer):
             calls = _clip(2000 / self.wall(work, 2), 2, 50)
             if graph := self._capture(work, calls):
                 return self._replay(graph) / calls, "graph replay"
-        return self._kernel_time(work), "kernel time"
+        if not (times := self.kernel_times(work)):
+            raise RuntimeError("it cannot be captured in a graph, and the profiler saw no kernel")
+        return sum(times.values()), "kernel time"
 
     def peak_bytes(self, work: Work) -> int:
         torch.cuda.reset_peak_memory_stats()
@@ -172,15 +175,16 @@ class CudaTimer(Timer):
         self.synchronize()
         return 1e3 * statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:]))
 
-    def _kernel_time(self, work: Work, calls: int = 5) -> float:
+    def kernel_times(self, work: Work, calls: int = 5) -> dict[str, float]:
+        """Return the microseconds of one call that the GPU spends in each kernel."""
         self.synchronize()
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             self.wall(work, calls)
-        on_device = torch.autograd.DeviceType.CUDA
-        events = [event for event in profile.events() if event.device_type == on_device]
-        if not events:
-            raise RuntimeError("it cannot be captured in a graph, and the profiler saw no kernel")
-        return sum(event.time_range.elapsed_us() for event in events) / calls
+        times: dict[str, float] = defaultdict(float)
+        for event in profile.events():
+            if event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation:
+                times[event.name] += event.time_range.elapsed_us() / calls
+        return times
 
 
 def timer_for(device: torch.device) -> Timer | None:

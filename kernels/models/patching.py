@@ -60,11 +60,12 @@ def _twins() -> dict[Any, Twin]:
         for home in (torch, torch.Tensor, torch.special):
             twins[getattr(home, name)] = name, with_dtype_third(getattr(ops, name))
 
-    def layer_norm(*args: Any, cudnn_enable: bool = True, **kwargs: Any) -> torch.Tensor:
-        return ops.layer_norm(*args[:5], **kwargs)
+    def without_sixth(flag: str, ours: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+        def call(*args: Any, **kwargs: Any) -> torch.Tensor:
+            kwargs.pop(flag, None)
+            return ours(*args[:5], **kwargs)
 
-    def group_norm(*args: Any, cudnn_enabled: bool = True, **kwargs: Any) -> torch.Tensor:
-        return ops.group_norm(*args[:5], **kwargs)
+        return call
 
     def batch_norm(
         input: torch.Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any,
@@ -92,8 +93,8 @@ def _twins() -> dict[Any, Twin]:
         return ops.linear_cross_entropy(*args, **kwargs)  # The options only choose an algorithm.
 
     add("linear_cross_entropy", "linear_cross_entropy", linear_cross_entropy)
-    twins[torch.layer_norm] = "layer_norm", layer_norm
-    twins[torch.group_norm] = "group_norm", group_norm
+    twins[torch.layer_norm] = "layer_norm", without_sixth("cudnn_enable", ops.layer_norm)
+    twins[torch.group_norm] = "group_norm", without_sixth("cudnn_enabled", ops.group_norm)
     twins[torch.batch_norm] = "batch_norm", batch_norm
     twins[torch.Tensor.copy_] = "copy_", copy_
     return twins
