@@ -1,11 +1,12 @@
 """The first stage of Triton's compiler, which turns a kernel into IR for the interpreter."""
 
+import ast
 import hashlib
 import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from functools import cache
+from contextlib import contextmanager, suppress
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ _PACKAGE = str(Path(__file__).parents[3]) + os.sep
 # The other options change only how fast a kernel is.
 _OPTIONS = ("num_warps", "num_ctas", "debug", "default_dot_input_precision", "enable_fp_fusion")
 _MOST_VARIANTS = 256
+_tree = lru_cache(maxsize=1024)(ast.parse)
 
 one_at_a_time = threading.RLock()
 # A fork waits its turn, or the child would inherit a lock that nobody releases.
@@ -117,6 +119,17 @@ def _stored_ir(variant: Variant, chosen: dict[str, Any], known: str) -> str:
     return text or _generic_ir(variant, chosen)
 
 
+@contextmanager
+def _parsing_once() -> Iterator[None]:
+    """Triton parses each function again for every variant of every kernel that calls it."""
+    plain = JITFunction.parse
+    JITFunction.parse = lambda self: _tree(self.src)  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        JITFunction.parse = plain  # type: ignore[method-assign]
+
+
 def _generic_ir(variant: Variant, chosen: dict[str, Any]) -> str:
     backend, context = _backend(), ir.context()
     # Without `debug`, the checks for overflow would be generated only to be thrown away.
@@ -126,12 +139,18 @@ def _generic_ir(variant: Variant, chosen: dict[str, Any]) -> str:
     backend.load_dialects(context)
     helpers = backend.get_codegen_implementation(options), backend.get_module_map()
     source = ASTSource(variant.function, variant.signature, variant.constants)
-    module = source.make_ir(H100, options, *helpers, context)
+    with _parsing_once():
+        module = source.make_ir(H100, options, *helpers, context)
     backend.make_ttir(module, {}, options, H100.arch)
     # Triton has no switch for the generic form, but MLIR prints in it any module that is not valid,
     # as one with an attribute outside every dialect is not.
     module.set_attr("generic", ir.builder(context).get_bool_attr(True))
     return str(module)
+
+
+# CPython keeps frames in chunks of 16 KiB, and maps or unmaps one whenever a call crosses an edge.
+# A frame this large gets a chunk with room for all of Triton's recursion below it.
+_generic_ir.__code__ = _generic_ir.__code__.replace(co_stacksize=2**15)
 
 
 def arguments(variant: Variant, values: Sequence[Any]) -> list[Argument]:
