@@ -1,9 +1,10 @@
 """What the tests of the built site share. They drive it from its files, in headless Chromium.
 
 Run `make book` first, or name another build's `html` folder in BOOK_SITE. `conftest.py` gives every
-test the fixtures `browser` and `page`.
+test the fixtures `browser`, `window` and `page`.
 """
 
+import json
 import os
 import re
 import shutil
@@ -40,11 +41,19 @@ def browser():
         yield playwright.chromium.launch(executable_path=program)
 
 
+@pytest.fixture(scope="module")
+def window(browser):
+    """Tests share it, because Chromium takes as long to open a window as to load a chapter."""
+    with browser.new_context(viewport=DESKTOP, offline=True) as context:
+        context.new_page()  # The window would close with its last tab.
+        yield context
+
+
 @pytest.fixture
-def page(browser):
+def page(window):
     """A tab that fails its test on an outside request, a missing file or a script error."""
     problems = []
-    tab = browser.new_page(viewport=DESKTOP, offline=True)
+    tab = window.new_page()
 
     def requested(request):
         url = urlsplit(request.url)
@@ -57,7 +66,9 @@ def page(browser):
     tab.on("pageerror", lambda error: problems.append(str(error)))
     tab.on("console", lambda message: message.type == "error" and problems.append(message.text))
     yield tab
+    tab.evaluate("location.protocol === 'file:' && localStorage.clear()")
     tab.close()
+    window.clear_permissions()
     assert problems == []
 
 
@@ -87,6 +98,14 @@ def write_short_book(home, cell):
     notebook = v4.new_notebook(cells=cells, metadata={"kernelspec": kernel})
     write(notebook, home / "chapters/start.ipynb")
     return home
+
+
+@cache
+def search_index():
+    """The sections of each page, as the search page gets them."""
+    text = (SITE / "search-text.js").read_text(encoding="utf-8")
+    pages = json.loads(text[text.index("[") : text.rindex("]") + 1])
+    return {page["url"]: page["sections"] for page in pages}
 
 
 @cache

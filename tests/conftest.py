@@ -1,7 +1,7 @@
 """`pytest --op=NAME` runs the tests that carry one family's marker, and that family's chapter."""
 
 import pytest
-from built_site import browser, page  # noqa: F401 (fixtures)
+from built_site import browser, page, window  # noqa: F401 (fixtures)
 from family_marks import FAMILIES, FAMILY_OF, families_called
 
 

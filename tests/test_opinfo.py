@@ -143,6 +143,7 @@ def database():
 
 # Each list of samples would search the whole call stack for a test of PyTorch's own, which is slow.
 @mock.patch("torch.testing._internal.common_utils.extract_test_fn", lambda: None)
+@mock.patch("torch.testing._internal.opinfo.core.extract_test_fn", lambda: None, create=True)
 def inputs(entry, dtype, backend):
     """Return (args, kwargs) for each input that this backend runs in this dtype."""
     samples = list(entry.info.sample_inputs("cpu", dtype))

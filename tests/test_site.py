@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from built_site import DESKTOP, PAGES, PHONE, SITE, broken, settle, visit
+from built_site import DESKTOP, PAGES, PHONE, SITE, broken, search_index, settle, visit
 
 UNRENDERED_MATHS = r"""() => {
     const article = document.querySelector("article.bd-article").cloneNode(true);
@@ -68,6 +68,18 @@ BACKTICKS = r"""() => {
     return article.textContent.match(/.{0,30}`.{0,30}/g) ?? [];
 }"""
 
+# How many passages each section has, as `search-mark.js` counts them.
+PASSAGES = """() => {
+    const { passages, notText } = document.querySelector("script[data-passages]").dataset;
+    const found = {};
+    for (const node of document.querySelectorAll(passages)) {
+        if (node.closest(notText) || node.parentElement.closest(passages)) continue;
+        const { id } = node.closest("section[id]");
+        found[id] = (found[id] ?? 0) + 1;
+    }
+    return found;
+}"""
+
 
 def move_every_control(figure):
     frame = figure.locator(".obo-frame")
@@ -85,6 +97,9 @@ def move_every_control(figure):
 def test_page(page, name):
     visit(page, name)
     assert page.evaluate(UNRENDERED_MATHS) == []
+    # Otherwise a search result opens at some other match than the one that it quoted.
+    sections = search_index()[f"chapters/{name}.html"]
+    assert page.evaluate(PASSAGES) == {s["anchor"]: len(s["passages"]) for s in sections}
     links = page.eval_on_selector_all("a[href]", "links => links.map((link) => link.href)")
     assert [link for link in links if broken(link)] == []
     assert page.locator("article img:not([alt]), .obo-plot:not([aria-label])").count() == 0

@@ -1,39 +1,17 @@
 """The built site's search: what comes first, what it quotes, and where a result opens."""
 
-import json
-from functools import cache
 from urllib.parse import quote
 
 import pytest
-from built_site import DESKTOP, PAGES, PHONE, SITE, broken, visit
+from built_site import DESKTOP, PHONE, SITE, broken, search_index, visit
 
 TITLES = "#search-results h2 a"
-
-# How many passages each section has, as `search-mark.js` counts them.
-PASSAGES = """() => {
-    const { passages, notText } = document.querySelector("script[data-passages]").dataset;
-    const found = {};
-    for (const node of document.querySelectorAll(passages)) {
-        if (node.closest(notText) || node.parentElement.closest(passages)) continue;
-        const { id } = node.closest("section[id]");
-        found[id] = (found[id] ?? 0) + 1;
-    }
-    return found;
-}"""
 
 # Whether the middle of the node is on the screen, with nothing lying over it.
 SEEN = """(node) => {
     const { x, y, width, height } = node.getClientRects()[0];
     return node.contains(document.elementFromPoint(x + width / 2, y + height / 2));
 }"""
-
-
-@cache
-def index():
-    """The sections of each page, as the search page gets them."""
-    text = (SITE / "search-text.js").read_text(encoding="utf-8")
-    pages = json.loads(text[text.index("[") : text.rindex("]") + 1])
-    return {page["url"]: page["sections"] for page in pages}
 
 
 def search(page, words):
@@ -103,7 +81,7 @@ def test_a_hidden_match_is_shown(page, kind, chapter, word, holder):
     page.set_viewport_size(PHONE)
     anchor, number = next(
         (section["anchor"], number)
-        for section in index()[f"chapters/{chapter}.html"]
+        for section in search_index()[f"chapters/{chapter}.html"]
         for number, passage in enumerate(section["passages"])
         if passage[0] == kind and word in passage[1]
     )
@@ -114,14 +92,6 @@ def test_a_hidden_match_is_shown(page, kind, chapter, word, holder):
 def test_a_link_from_an_earlier_edition_still_opens_at_a_match(page):
     page.goto((SITE / "chapters/start.html").as_uri() + "?find=wheel&at=999#install-and-run")
     assert opened_match(page).inner_text() == "wheel"
-
-
-@pytest.mark.parametrize("name", PAGES)
-def test_the_index_and_the_browser_count_the_same_passages(page, name):
-    """Otherwise a result opens at some other match than the one that it quoted."""
-    page.goto((SITE / f"chapters/{name}.html").as_uri())
-    sections = index()[f"chapters/{name}.html"]
-    assert page.evaluate(PASSAGES) == {s["anchor"]: len(s["passages"]) for s in sections}
 
 
 @pytest.mark.parametrize("words", ["zzyzx", "<img src=x> zzyzx", "(*[", "constructor zzyzx"])
