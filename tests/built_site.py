@@ -68,7 +68,6 @@ def page(window):
     yield tab
     tab.evaluate("location.protocol === 'file:' && localStorage.clear()")
     tab.close()
-    window.clear_permissions()
     assert problems == []
 
 

@@ -105,13 +105,23 @@ def norm_inputs(rows=37, width=67):
     return [torch.randn(shape, generator=rng) for shape in [(rows, width), (width,), (width,)]]
 
 
+# What the checker rightly finds in PyTorch 2.11's own CUDA kernels.
+FAULTS_ON_CUDA = {
+    # A listed convention: in float64, these multiply by float32's 1/6.
+    **dict.fromkeys(("hardsigmoid", "hardswish"), lambda failure: failure.dtype == "float64"),
+    # The foreach ops refuse to write to a tensor that has a negative bit.
+    "AdamW": lambda failure: failure.kind == "exception" and failure.tried.endswith("neg bit"),
+    # The input's gradient is NaN where it should be zero.
+    "group_norm": lambda failure: failure.tried == "storage-less zero gradient",
+}
+
+
 # A family's rows name the kinks of each op. They only ever tighten the default tolerance.
 @pytest.mark.parametrize("entry", [of_family(e.family, e, id=e.name) for e in suite.entries()])
 def test_pytorch_passes(entry):
     report = entry.check(entry.twin)
-    if entry.op in ("hardsigmoid", "hardswish") and kernels.device().type == "cuda":
-        # A listed convention: CUDA's float64 kernels multiply by float32's 1/6.
-        assert {failure.dtype for failure in report.failures} <= {"float64"}, str(report)
+    if entry.op in FAULTS_ON_CUDA and kernels.device().type == "cuda":
+        assert all(map(FAULTS_ON_CUDA[entry.op], report.failures)), str(report)
     else:
         assert report.ok, str(report)
     assert sum(tally.tried for tally in report.tallies.values()) >= 20

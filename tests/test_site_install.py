@@ -113,6 +113,7 @@ def test_the_source_archive_installs_as_the_page_says(page, tmp_path):
 @pytest.fixture
 def build_with(tmp_path, monkeypatch):
     """Builds a short book with a repository's address, and returns the status and its page."""
+    pytest.importorskip("jupyter_book")
 
     def build(url):
         home = write_short_book(tmp_path / "home", "6 * 7")
